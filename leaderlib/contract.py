@@ -1,0 +1,187 @@
+"""What the core asks of a service. A backend is a dumb store: no retry loop, no renewal timer and no policy.
+
+A *key* is `kind/name`: two segments of letters, digits and `%._-`, neither starting with a dot, up to about 3,200
+characters in all. It has a durable value, and either at most one *exclusive* claim or any number of *shared* ones.
+Every claim belongs to a session and vanishes with it.
+
+Every method may be called from several threads at once. One that takes a `deadline` (on `leaderlib.clock.now`)
+returns by then, and raises only these, with the client library's error as the cause and no secret in the text:
+
+- `Unavailable`: no answer, so the outcome is unknown. The next call should go to the next endpoint.
+- `ConfigError`: an answer that will not change, such as refused credentials. It names the cause and the cure.
+- `SessionGone` and `NotYet`, where the method says so.
+"""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple, Self
+
+from leaderlib.url import Url
+
+
+class Grant(NamedTuple):
+    """A newly opened session."""
+
+    session: str
+    """All that another process needs in order to close it. Treated as a secret."""
+    ttl: float
+    """The service frees none of the session's claims sooner than this after a renewal was sent."""
+    lagging: bool = False
+    """Whether a renewal proves only that the one before it reached the node that expires sessions."""
+
+
+class Claim:
+    """One attempt to create a record under a key."""
+
+    __slots__ = ("data", "id", "key", "session", "shared", "token")
+
+    def __init__(self, session: str, key: str, id: str, data: str = "", *, shared: bool = False) -> None:
+        self.session = session
+        self.key = key
+        self.id = id
+        """Up to 100 letters, digits and dashes; never used for another claim."""
+        self.data = data
+        """Up to 128 KiB of ASCII JSON that starts with `{"id":"<id>"`, to be stored as it is."""
+        self.shared = shared
+        self.token = 0
+        """Set by the core once it has seen the grant; 0 while the outcome is unknown."""
+
+
+class Record(NamedTuple):
+    """A claim that stands."""
+
+    id: str
+    token: int
+    """From 1 to 2**63 - 1, and larger than that of every earlier grant of the key."""
+    data: str
+    expires_in: float | None = None
+    """Seconds until it lapses unless renewed. Only for a service that announces no expiry to `watch`."""
+
+
+class Finding(NamedTuple):
+    """One line of `leaderlib doctor`. With a `cure`, it is a problem."""
+
+    check: str
+    result: str
+    cure: str = ""
+
+
+class SessionGone(Exception):
+    """The service no longer knows the session."""
+
+
+class NotYet(Exception):
+    """Nobody is known to hold the key, but it is not safe to grant yet. Ask again in `seconds`."""
+
+    def __init__(self, reason: str, seconds: float) -> None:
+        super().__init__(reason)
+        self.seconds = seconds
+
+
+def claim_id(data: str) -> str:
+    """The id at the start of a record's data, or "" for something that leaderlib did not write."""
+    match = re.match(r'\{"id":"([\w-]+)"', data)
+    return match[1] if match else ""
+
+
+class Backend(ABC):
+    """One service, for one coordinator. Making one checks its options and does no I/O."""
+
+    namespace: str
+    """Encoded like a key's segment. Two namespaces share nothing."""
+    ttl: float
+    """The TTL to ask for."""
+
+    @classmethod
+    @abstractmethod
+    def from_url(cls, url: Url) -> Self:
+        """Raises ConfigError for anything in the URL that the service cannot honour."""
+
+    def bind(self, namespace: str, ttl: float) -> None:
+        """Called once, before anything below. No I/O."""
+        self.namespace = namespace
+        self.ttl = ttl
+
+    @abstractmethod
+    def open(self, deadline: float) -> Grant:
+        """Open a session. An ended one may still be open beside it."""
+
+    @abstractmethod
+    def renew(self, session: str, claims: Sequence[Claim], deadline: float) -> Collection[str]:
+        """Extend the session and its claims, with proof from the service's quorum. Raises SessionGone.
+
+        Returns the ids of those `claims` that stand; more ids do no harm. There may be 10,000 claims. A claim that
+        is made while this call is under way, and so is not listed, must be extended too.
+        """
+
+    @abstractmethod
+    def close(self, session: str, deadline: float) -> None:
+        """End the session and free its keys at once, waking their watchers. Idempotent; works from any process."""
+
+    @abstractmethod
+    def claim(self, claim: Claim, unless: str | None, deadline: float) -> Record | None:
+        """Create the record if absent, in one round trip when it wins. Raises SessionGone or NotYet.
+
+        Returns the key's exclusive record, which is the caller's if the id matches: repeating a claim that stands
+        returns its record again. A shared claim always wins. Returns None, creating nothing, if the key is free
+        but the key `unless` has an exclusive claim, or if the holder left before it could be read.
+        """
+
+    @abstractmethod
+    def release(self, claim: Claim, deadline: float) -> None:
+        """Delete the record with this key and id if it stands, and never any other. One round trip with a token.
+
+        The record may be another session's, with `data` and `token` unknown. `claim.session` may have ended.
+        """
+
+    @abstractmethod
+    def read(self, key: str, deadline: float) -> list[Record]:
+        """The key's records in any order, as of some moment during the call. Needs no session."""
+
+    def ids(self, key: str, deadline: float) -> list[str]:
+        """The ids that `read` would give, in a number of requests that does not grow with them."""
+        return [record.id for record in self.read(key, deadline)]
+
+    @abstractmethod
+    def load(self, key: str, deadline: float) -> str | None:
+        """The key's durable value, as of some moment during the call."""
+
+    @abstractmethod
+    def store(self, guard: Claim, value: str, deadline: float) -> bool:
+        """Set the durable value of `guard.key`, only if that exclusive claim stands, atomically. Says if it did.
+
+        The value is up to 200 KiB of ASCII, and outlives every session.
+        """
+
+    @abstractmethod
+    def keys(self, kind: str, deadline: float) -> Collection[str]:
+        """The keys of one kind that have a record or a value; more do no harm. For people, so it may be slow."""
+
+    @abstractmethod
+    def watch(self, topic: str, wake: Callable[[], None]) -> None:
+        """Call `wake`, from any thread, whenever the topic may have changed. Never blocks and never raises.
+
+        A topic is a key (a record came or went, or the value was stored) or `key/id` (that shared record went).
+        `wake` is also due once the watch is in place, and again whenever it is restored after a break, so that
+        no change falls in a gap. A topic has one watch at a time. Threads and connections stay bounded however
+        many topics there are.
+        """
+
+    @abstractmethod
+    def unwatch(self, topic: str) -> None:
+        """End a watch and free what it used. Never blocks and never raises."""
+
+    def diagnose(self, deadline: float) -> list[Finding]:
+        """What an operator should know of this server: its version, and any setting that weakens a guarantee."""
+        return []
+
+    @abstractmethod
+    def disconnect(self) -> None:
+        """Close every connection and end every thread, promptly even in an outage. Closes no session."""
+
+    @abstractmethod
+    def forked(self) -> None:
+        """In a forked child: start afresh. Send nothing on the parent's sockets and take none of its locks."""

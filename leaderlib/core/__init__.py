@@ -1,0 +1,1 @@
+"""Sessions, leases and acquisition: the policy that every recipe and backend shares."""
