@@ -1,0 +1,93 @@
+"""The one thread that serves all of a backend's watches, and the topics that it serves."""
+
+from __future__ import annotations
+
+import logging
+import select
+import socket
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from leaderlib.clock import now
+from leaderlib.errors import LeaderlibError
+
+log = logging.getLogger("leaderlib")
+
+_PAUSE_AFTER_BREAK = 0.2
+
+
+class Watcher:
+    """Runs `serve(self)` from the first watch until `stop`, and again whenever it raises."""
+
+    def __init__(self, serve: Callable[[Watcher], None]) -> None:
+        self.stopped = False
+        self.topics: dict[str, Callable[[], None]] = {}
+        self._serve = serve
+        self._fresh: set[str] = set()
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+
+    def add(self, topic: str, wake: Callable[[], None]) -> None:
+        # Without a thread or a socket to spare there are no hints, and the core's slow re-read takes over.
+        with self._lock, suppress(RuntimeError, OSError):
+            self.topics[topic] = wake
+            self._fresh.add(topic)
+            if not self._thread:
+                self._bell, self._ear = socket.socketpair()
+                self._bell.setblocking(False)
+                thread = threading.Thread(target=self._run, name="leaderlib-watcher", daemon=True)
+                thread.start()
+                self._thread = thread
+        self.ring()
+
+    def remove(self, topic: str) -> None:
+        with self._lock:
+            self.topics.pop(topic, None)
+            self._fresh.discard(topic)
+
+    def take_fresh(self) -> set[str]:
+        """The topics that are owed the wake which says that their watch is in place."""
+        with self._lock:
+            fresh, self._fresh = self._fresh, set()
+        return fresh
+
+    def wake(self, topics: Iterable[str]) -> None:
+        for topic in topics:
+            if wake := self.topics.get(topic):
+                wake()
+
+    def ring(self) -> None:
+        """End the thread's `sleep`."""
+        if self._thread:
+            with suppress(OSError):  # full, and so rung already, or closed
+                self._bell.send(b".")
+
+    def sleep(self, seconds: float | None, *sockets: int) -> None:
+        """For `serve`: wait for a new topic, `stop`, or something to read on one of `sockets`."""
+        poll = select.poll()
+        for descriptor in self._ear.fileno(), *sockets:
+            poll.register(descriptor, select.POLLIN)
+        if self._ear.fileno() in dict(poll.poll(None if seconds is None else max(seconds, 0) * 1000)):
+            self._ear.recv(4096)
+
+    def stop(self) -> None:
+        self.stopped = True
+        self.ring()
+        if self._thread and self._thread is not threading.current_thread():
+            self._thread.join(0.2)  # one that is connecting to a silent server ends at its own deadline
+
+    def _run(self) -> None:
+        with self._bell, self._ear:
+            while not self.stopped:
+                try:
+                    self._serve(self)
+                except LeaderlibError as error:  # the waiters' own requests meet it too, and report it
+                    log.debug("watches broke off: %s", error)
+                except Exception:
+                    log.exception("watches failed, so waiters may be slow")
+                with self._lock:
+                    self._fresh = set(self.topics)
+                resume = now() + _PAUSE_AFTER_BREAK
+                while not self.stopped and (now() < resume or not self.topics):
+                    self.sleep(resume - now() if self.topics else None)
