@@ -1,0 +1,258 @@
+"""etcd, through its v3 JSON gateway. A session is a lease, a claim is a key bound to it, a token a create revision."""
+
+from __future__ import annotations
+
+import json
+import math
+import threading
+from binascii import a2b_base64, b2a_base64
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Self
+
+from leaderlib.clock import now, time_left
+from leaderlib.contract import Backend, Claim, Finding, Grant, Record, SessionGone, claim_id
+from leaderlib.errors import ConfigError, Unavailable
+from leaderlib.url import Url
+
+from .connection import Reply
+from .http import HttpClient, header
+from .streams import CONNECT_TIMEOUT, SILENCE, Stream, Streams
+
+# Without this, a member that is cut off from its leader keeps requests and watches open, and silent.
+_NEEDS_LEADER = "Grpc-Metadata-hasleader: true\r\n"
+_OPERATIONS = 64  # in one transaction; etcd allows 128 by default
+_STALE_LOGIN = ("invalid auth token", "revision of auth store is old", "user name is empty")
+
+
+class EtcdBackend(Backend):
+    """Under `/<namespace>/<key>/` stand `claim` (exclusive), `claim/<id>` (shared) and `value`."""
+
+    def __init__(self, url: Url) -> None:
+        secure = url.scheme == "etcds"
+        url.allow(tls=secure)
+        if url.path:
+            raise ConfigError("an etcd URL has no path: use ?namespace= to choose the prefix of the keys")
+        if bool(url.username) != bool(url.password):
+            raise ConfigError("an etcd login needs both parts: write etcd://user:password@host")
+        self._url = url
+        self._http = HttpClient("etcd", url.endpoints(2379), url.tls_context if secure else None)
+        self._headers = "" if url.username else _NEEDS_LEADER
+        self.forked()
+
+    @classmethod
+    def from_url(cls, url: Url) -> Self:
+        return cls(url)
+
+    def open(self, deadline: float) -> Grant:
+        lease = self._call("lease/grant", {"TTL": math.ceil(self.ttl)}, deadline, urgent=True)
+        return Grant(lease["ID"], float(lease["TTL"]))
+
+    def renew(self, session: str, claims: Sequence[Claim], deadline: float) -> Collection[str]:
+        renewal = self._call("lease/keepalive", {"ID": session}, deadline, urgent=True)["result"]
+        if int(renewal.get("TTL", 0)) <= 0:
+            raise SessionGone
+        # A keep-alive bypasses Raft and says nothing of the keys, so a linearizable read must follow.
+        standing, doubtful = self._sift(session, claims, deadline)
+        reads = [{"request_range": {"key": _encode(self._path(claim))}} for claim in doubtful]
+        reads = reads or [{"request_range": {"key": _encode(f"/{self.namespace}/")}}]
+        for start in range(0, len(reads), _OPERATIONS):
+            proof = self._call("kv/txn", {"success": reads[start : start + _OPERATIONS]}, deadline, urgent=True)
+            standing += [record.id for found in proof["responses"] for record in _records(found["response_range"])]
+            if proof["header"]["raft_term"] != renewal["header"]["raft_term"]:
+                raise Unavailable(f"{self._http.name} changed its leader, so a deposed one may have taken the renewal")
+        return standing
+
+    def _sift(self, session: str, claims: Sequence[Claim], deadline: float) -> tuple[list[str], Sequence[Claim]]:
+        """The ids that the lease's own list of keys vouches for, and the claims that must be read."""
+        if len(claims) <= _OPERATIONS:
+            return [], claims
+        lease = self._call("lease/timetolive", {"ID": session, "keys": True}, deadline, urgent=True)
+        listed = {_decode(key) for key in lease.get("keys", ())}
+        paths = [self._path(claim) for claim in claims]
+        claimants = Counter(paths)  # the list does not say which of two claims has a key, and it may lag
+        standing, doubtful = [], []
+        for claim, path in zip(claims, paths, strict=True):
+            if claim.token and path in listed and claimants[path] == 1:
+                standing.append(claim.id)
+            else:
+                doubtful.append(claim)
+        return standing, doubtful
+
+    def close(self, session: str, deadline: float) -> None:
+        try:
+            self._call("lease/revoke", {"ID": session}, deadline, urgent=True)
+        except SessionGone:
+            return
+
+    def claim(self, claim: Claim, unless: str | None, deadline: float) -> Record | None:
+        key = _encode(self._path(claim))
+        absent = [{"key": key, "target": "CREATE"}]  # equal to 0
+        if unless and not claim.shared:
+            absent.append({"key": _encode(f"/{self.namespace}/{unless}/claim"), "target": "CREATE"})
+        put = {"request_put": {"key": key, "value": _encode(claim.data), "lease": claim.session}}
+        transaction = {"compare": absent, "success": [put], "failure": [{"request_range": {"key": key}}]}
+        outcome = self._call("kv/txn", transaction, deadline)
+        if outcome.get("succeeded"):
+            return Record(claim.id, int(outcome["header"]["revision"]), claim.data)
+        return next(iter(_records(outcome["responses"][0]["response_range"])), None)
+
+    def release(self, claim: Claim, deadline: float) -> None:
+        delete = {"request_delete_range": {"key": _encode(self._path(claim))}}
+        self._call("kv/txn", {"compare": self._stands(claim), "success": [delete]}, deadline)
+
+    def read(self, key: str, deadline: float) -> list[Record]:
+        return _records(self._call("kv/range", _prefix(f"/{self.namespace}/{key}/claim"), deadline))
+
+    def load(self, key: str, deadline: float) -> str | None:
+        found = self._call("kv/range", {"key": _encode(f"/{self.namespace}/{key}/value")}, deadline)
+        return _decode(found["kvs"][0].get("value", "")) if "kvs" in found else None
+
+    def store(self, guard: Claim, value: str, deadline: float) -> bool:
+        put = {"request_put": {"key": _encode(f"/{self.namespace}/{guard.key}/value"), "value": _encode(value)}}
+        return bool(self._call("kv/txn", {"compare": self._stands(guard), "success": [put]}, deadline).get("succeeded"))
+
+    def keys(self, kind: str, deadline: float) -> Collection[str]:
+        found = self._call("kv/range", _prefix(f"/{self.namespace}/{kind}/") | {"keys_only": True}, deadline)
+        return {_topics(entry)[0] for entry in found.get("kvs", ())}
+
+    def watch(self, topic: str, wake: Callable[[], None]) -> None:
+        self._streams.watch(topic, wake)
+
+    def unwatch(self, topic: str) -> None:
+        self._streams.unwatch(topic)
+
+    def diagnose(self, deadline: float) -> list[Finding]:
+        status = self._call("maintenance/status", {}, deadline)
+        members = len(self._call("cluster/member/list", {}, deadline)["members"])
+        listed = len(self._url.endpoints(2379))
+        alarms = "; ".join(status.get("errors", ()))
+        return [
+            Finding("version", f"etcd {status['version']}"),
+            Finding("members", f"{members}, of which the URL lists {listed}"),
+            Finding("alarms", alarms or "none", "compact, defragment, then run etcdctl alarm disarm" if alarms else ""),
+        ]
+
+    def disconnect(self) -> None:
+        self._streams.close()
+        self._http.disconnect()
+
+    def forked(self) -> None:
+        self._http.forked()
+        self._streams = Streams(self._follow)
+        self._logging_in = threading.Lock()
+
+    def _path(self, claim: Claim) -> str:
+        # An exclusive claim has no id in its path: etcd indexes deleted keys until it compacts, so a search of
+        # a prefix for the holder would slow down with every grant.
+        path = f"/{self.namespace}/{claim.key}/claim"
+        return f"{path}/{claim.id}" if claim.shared else path
+
+    def _stands(self, claim: Claim) -> list[dict[str, str]]:
+        """Comparisons that hold only for this claim's record."""
+        value = {"key": _encode(self._path(claim)), "target": "VALUE"}
+        if claim.data:
+            return [value | {"value": _encode(claim.data)}]
+        after, before = (_encode(f'{{"id":"{claim.id}{end}') for end in '"#')  # all that starts with this id
+        return [value | {"result": "GREATER", "value": after}, value | {"result": "LESS", "value": before}]
+
+    def _follow(self, stream: Stream) -> None:
+        """Watches from the present revision, which no compaction can have removed."""
+        match stream.topic.split("/") if stream.topic else ():
+            case kind, name, id:
+                keys = {"key": _encode(f"/{self.namespace}/{kind}/{name}/claim/{id}")}
+            case segments:
+                keys = _prefix("/".join(["", self.namespace, *segments, ""]))
+        deadline = now() + CONNECT_TIMEOUT
+        headers = self._headers or self._log_in("", deadline)
+        with self._http.stream(deadline) as connection, stream.over(connection):
+            connection.send("POST", "/v3/watch", headers, json.dumps({"create_request": keys}), deadline)
+            if connection.status(deadline) != 200:
+                raise self._error(connection.reply(deadline))
+            for line in connection.lines(SILENCE):
+                result = json.loads(line).get("result")
+                if not result or result.get("canceled"):
+                    # The refusal of a watch does not tell an expired login from a narrow role. That of a read does.
+                    self._call("kv/range", keys | {"count_only": True}, now() + CONNECT_TIMEOUT)
+                    return
+                if result.get("created"):
+                    stream.in_place()
+                stream.changed(*{topic for event in result.get("events", ()) for topic in _topics(event["kv"])})
+
+    def _call(self, path: str, request: object, deadline: float, *, urgent: bool = False) -> Any:
+        body = json.dumps(request)
+        headers = self._headers or self._log_in("", deadline)
+        reply = self._http.request("POST", f"/v3/{path}", headers, body, deadline, urgent=urgent)
+        if reply.status != 200 and self._url.username and any(text in reply.text for text in _STALE_LOGIN):
+            headers = self._log_in(headers, deadline)
+            reply = self._http.request("POST", f"/v3/{path}", headers, body, deadline, urgent=urgent)
+        return self._parse(reply)
+
+    def _log_in(self, stale: str, deadline: float) -> str:
+        """Headers with a newer login than `stale`. One thread asks, since etcd hashes the password slowly."""
+        if not self._logging_in.acquire(timeout=time_left(deadline)):
+            raise Unavailable(f"cannot reach {self._http.name} (no answer to the login in time)")
+        try:
+            if self._headers == stale:
+                body = json.dumps({"name": self._url.username, "password": self._url.password})
+                reply = self._http.request("POST", "/v3/auth/authenticate", _NEEDS_LEADER, body, deadline, urgent=True)
+                if "authentication is not enabled" in reply.text:
+                    self._headers = _NEEDS_LEADER  # so that clients can get their passwords before it is
+                else:
+                    self._headers = _NEEDS_LEADER + header("Authorization", self._parse(reply)["token"])
+            return self._headers
+        finally:
+            self._logging_in.release()
+
+    def _parse(self, reply: Reply) -> Any:
+        if reply.status != 200 or not reply.body.startswith(b"{") or reply.body.startswith(b'{"error"'):
+            raise self._error(reply)
+        return json.loads(reply.body)
+
+    def _error(self, reply: Reply) -> Exception:
+        text, etcd = reply.text, f"etcd at {reply.endpoint}"
+        if "lease not found" in text:
+            return SessionGone()
+        for symptom, problem in {
+            "authentication failed": "refused the user name or password: check those in the URL",
+            "user name is empty": "needs a login: write user:password@ in the URL",
+            "permission denied": f"denied permission: grant the user readwrite on the prefix /{self.namespace}/",
+            "CommonName": "takes no login by certificate name on its gateway: use a password, and a client "
+            "certificate with no common name",
+            "space exceeded": "is out of space: compact, defragment, then run etcdctl alarm disarm",
+            "too large lease TTL": "refused the TTL: ask for a shorter one",
+            "HTTPS server": "expects TLS: write etcds://",
+        }.items():
+            if symptom in text:
+                return ConfigError(f"{etcd} {problem}")
+        if reply.status in (200, 404, 405):
+            if reply.body.startswith(b'{"error"'):
+                return self._http.unavailable(reply, text)
+            return ConfigError(f"{etcd} has no v3 JSON gateway: check the port, and set enable-grpc-gateway: true")
+        if reply.status in (400, 403, 413) and not any(stale in text for stale in _STALE_LOGIN):
+            return ConfigError(f"{etcd} refused the request ({text}): check its limits and access rules")
+        return self._http.unavailable(reply, text)
+
+
+def _encode(text: str) -> str:
+    return b2a_base64(text.encode(), newline=False).decode()
+
+
+def _decode(text: str) -> str:
+    return a2b_base64(text).decode(errors="replace")
+
+
+def _prefix(path: str) -> dict[str, Any]:
+    return {"key": _encode(path), "range_end": _encode(path[:-1] + chr(ord(path[-1]) + 1))}
+
+
+def _records(found: Any) -> list[Record]:
+    stored = [(_decode(entry.get("value", "")), int(entry["create_revision"])) for entry in found.get("kvs", ())]
+    return [Record(claim_id(data), token, data) for data, token in stored]
+
+
+def _topics(entry: Any) -> tuple[str, str]:
+    """The key that a stored entry belongs to, and the topic that it has if it is a shared claim."""
+    segments = _decode(entry["key"]).split("/")
+    key = "/".join(segments[2:4])
+    return key, f"{key}/{segments[-1]}"
