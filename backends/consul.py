@@ -16,7 +16,7 @@ from leaderlib.errors import ConfigError
 from leaderlib.url import Url
 
 from .connection import Reply
-from .http import HttpClient, header
+from .http import HttpClient, header, tls_from
 from .streams import CONNECT_TIMEOUT, SILENCE, Stream, Streams
 
 _OPERATIONS = 64  # the most that one transaction may hold
@@ -36,7 +36,7 @@ class ConsulBackend(Backend):
             raise ConfigError("Consul has no passwords: give an ACL token with ?token= or CONSUL_HTTP_TOKEN")
         token = url.options.get("token", os.environ.get("CONSUL_HTTP_TOKEN", "").strip())
         self._headers = header("X-Consul-Token", token) if token else ""
-        self._http = HttpClient("Consul", url.endpoints(8500), url.tls_context if secure else None)
+        self._http = HttpClient("Consul", url.endpoints(8500), tls_from(url) if secure else None)
         self._may_read = False
         self.forked()
 

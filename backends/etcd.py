@@ -16,7 +16,7 @@ from leaderlib.errors import ConfigError, Unavailable
 from leaderlib.url import Url
 
 from .connection import Reply
-from .http import HttpClient, header
+from .http import HttpClient, header, tls_from
 from .streams import CONNECT_TIMEOUT, SILENCE, Stream, Streams
 
 # Without this, a member that is cut off from its leader keeps requests and watches open, and silent.
@@ -36,7 +36,7 @@ class EtcdBackend(Backend):
         if bool(url.username) != bool(url.password):
             raise ConfigError("an etcd login needs both parts: write etcd://user:password@host")
         self._url = url
-        self._http = HttpClient("etcd", url.endpoints(2379), url.tls_context if secure else None)
+        self._http = HttpClient("etcd", url.endpoints(2379), tls_from(url) if secure else None)
         self._headers = "" if url.username else _NEEDS_LEADER
         self.forked()
 

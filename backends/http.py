@@ -6,13 +6,14 @@ Proxy variables are never read: they are meant for the outside world.
 from __future__ import annotations
 
 import contextlib
+import functools
 import ssl
 from collections.abc import Callable, Iterator, Sequence
 from queue import Empty, SimpleQueue
 
 from leaderlib.clock import now, time_left
 from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
-from leaderlib.url import Endpoint
+from leaderlib.url import Endpoint, Url
 
 from .connection import Connection, Reply
 
@@ -32,9 +33,10 @@ class HttpClient:
         server_name: str | None = None,
     ) -> None:
         self.name = f"{service} at {', '.join(map(str, endpoints))}"
-        self._service, self._endpoints, self._tls, self._server_name = service, endpoints, tls, server_name
+        self.tls = tls
+        """Gives the context for each new connection."""
+        self._service, self._endpoints, self._server_name = service, endpoints, server_name
         self._current = endpoints[0]
-        self._context: ssl.SSLContext | None = None
         self._all: set[Connection] = set()
         self.forked()
 
@@ -118,14 +120,13 @@ class HttpClient:
 
     def _connect(self, deadline: float) -> Connection:
         """Nothing has been sent yet, so each endpoint gets its share of the time."""
-        if self._tls and not self._context:
-            self._context = self._tls()
+        context = self.tls() if self.tls else None
         untried = len(self._endpoints)
         while True:
             connection = Connection(self._current)
             self._all.add(connection)
             try:
-                connection.open(self._context, self._server_name, now() + (deadline - now()) / untried)
+                connection.open(context, self._server_name, now() + (deadline - now()) / untried)
             except OSError as error:
                 self._close(connection)
                 failure = self._failure(connection, error)
@@ -162,12 +163,17 @@ class HttpClient:
         if not connection.aborted:
             self._leave(connection.endpoint)
         if isinstance(error, ssl.SSLError) and (problem := _tls_problem(error)):
-            self._context = None  # the files may be replaced by the next try
             return ConfigError(f"{self._service} at {connection.endpoint} {problem}")
         hint = (
-            "; if it expects TLS, so must the URL" if isinstance(error, ConnectionResetError) and not self._tls else ""
+            "; if it expects TLS, so must the URL" if isinstance(error, ConnectionResetError) and not self.tls else ""
         )
         return Unavailable(f"cannot reach {self.name} ({_reason(error)}{hint})")
+
+
+def tls_from(url: Url) -> Callable[[], ssl.SSLContext]:
+    """Reads the URL's TLS files when they are first needed, and again each minute, since certificates rotate."""
+    load = functools.lru_cache(maxsize=1)(lambda _minute: url.tls_context())
+    return lambda: load(now() // 60)
 
 
 def header(name: str, secret: str) -> str:

@@ -1,0 +1,117 @@
+"""The Leases of one Kubernetes namespace, over the API server's REST interface."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from datetime import datetime
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+from leaderlib.clock import now
+from leaderlib.errors import ConfigError
+
+from .connection import Reply
+from .http import HttpClient
+from .kubeconfig import Access, Credentials
+from .streams import CONNECT_TIMEOUT, SILENCE, Stream
+
+VERBS = ("get", "list", "watch", "create", "update", "delete")
+_JSON = "Content-Type: application/json\r\nUser-Agent: leaderlib\r\n"
+
+
+class LeaseApi:
+    """Each Lease that `call` returns has an extra field, `age`: the seconds since its last write, as the server saw."""
+
+    def __init__(self, credentials: Credentials, namespace: str) -> None:
+        self._credentials, self._namespace = credentials, namespace
+        self._clients: dict[object, HttpClient] = {}
+
+    def call(self, method: str, path: str, deadline: float, body: object = None, *, urgent: bool = False) -> Any:
+        """None if the Lease is absent, or is not in the state that a write expected."""
+        reply = self.request(method, self._leases(deadline) + path, deadline, body, urgent=urgent)
+        if reply.status == 409 or (reply.status == 404 and b'"kind":"leases"' in reply.body):
+            return None
+        found = self.parse(reply)
+        for lease in found.get("items", [found] if found["kind"] == "Lease" else []):
+            lease["age"] = _age(lease, reply)
+        return found
+
+    def events(self, selector: str, stream: Stream) -> Iterator[tuple[str, Any]]:
+        """What exists now, and then each change. Starting from the present needs no history."""
+        deadline = now() + CONNECT_TIMEOUT
+        access = self._credentials.get(deadline)
+        path = f"{access.prefix}{self._leases(deadline)}?watch=true&{selector}"
+        with self._client(access).stream(deadline) as connection, stream.over(connection):
+            connection.send("GET", path, access.headers + _JSON, "", deadline)
+            if (status := connection.status(deadline)) == 401:
+                self._credentials.get(deadline, refused=access)
+                return
+            if status != 200:
+                raise self._error(connection.reply(deadline))
+            stream.in_place()
+            for event in map(json.loads, connection.lines(SILENCE)):
+                if event["type"] == "ERROR":
+                    return
+                yield event["type"], event["object"]
+
+    def namespace(self, deadline: float) -> str:
+        return self._namespace or self._credentials.get(deadline).namespace
+
+    def request(self, method: str, path: str, deadline: float, body: object = None, *, urgent: bool = False) -> Reply:
+        text, refused = json.dumps(body) if body else "", None
+        while True:
+            access = self._credentials.get(deadline, refused=refused)
+            client, headers = self._client(access), access.headers + _JSON
+            reply = client.request(method, access.prefix + path, headers, text, deadline, urgent=urgent)
+            if reply.status != 401 or refused:
+                return reply
+            refused = access  # tokens rotate and expire
+            if not access.headers:
+                client.disconnect()  # a client certificate is shown only once, when connecting
+
+    def parse(self, reply: Reply) -> Any:
+        if reply.status >= 300 or not reply.body.startswith(b"{"):
+            raise self._error(reply)
+        return json.loads(reply.body)
+
+    def disconnect(self) -> None:
+        for client in list(self._clients.values()):
+            client.disconnect()
+
+    def forked(self) -> None:
+        self._credentials.forked()
+        for client in self._clients.values():
+            client.forked()
+
+    def _leases(self, deadline: float) -> str:
+        return f"/apis/coordination.k8s.io/v1/namespaces/{self.namespace(deadline)}/leases"
+
+    def _client(self, access: Access) -> HttpClient:
+        if not (client := self._clients.get(access.endpoint)):
+            client = HttpClient("Kubernetes", [access.endpoint], None, access.server_name)
+            client = self._clients.setdefault(access.endpoint, client)
+        client.tls = (lambda: context) if (context := access.tls) else None
+        return client
+
+    def _error(self, reply: Reply) -> Exception:
+        kubernetes = f"Kubernetes at {reply.endpoint}"
+        try:
+            message = json.loads(reply.body)["message"][:400]
+        except (ValueError, LookupError):
+            message = reply.text
+        if reply.status == 401:
+            return ConfigError(f"{kubernetes} refused the credentials: check the service account or the kubeconfig")
+        if reply.status == 403:
+            return ConfigError(f"{kubernetes} denied permission ({message}): allow {', '.join(VERBS)} on leases")
+        if reply.status < 500 and reply.status not in (408, 410, 429):
+            return ConfigError(f"{kubernetes} refused the request ({message})")
+        return self._clients[reply.endpoint].unavailable(reply, message)
+
+
+def _age(lease: Any, reply: Reply) -> float:
+    """From the API server's clock alone, to within a second."""
+    writes = [datetime.fromisoformat(f["time"]) for f in lease["metadata"].get("managedFields", ()) if "time" in f]
+    if not writes or b"date" not in reply.headers:
+        return float("inf")
+    return (parsedate_to_datetime(reply.headers[b"date"].decode()) - max(writes)).total_seconds()

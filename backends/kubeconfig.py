@@ -1,0 +1,134 @@
+"""Where a Kubernetes API server is and how to prove who we are: from the pod, else from a kubeconfig."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import ssl
+import tempfile
+import threading
+from concurrent.futures import Future
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from leaderlib.clock import now, time_left
+from leaderlib.errors import ConfigError, Unavailable
+from leaderlib.url import Endpoint
+
+from .http import header
+
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+_TOKEN_FILE_AGE = 60  # the kubelet replaces a token minutes before it expires
+
+
+class Access(NamedTuple):
+    endpoint: Endpoint
+    prefix: str
+    """The path under which a gateway such as Rancher serves the cluster."""
+    tls: ssl.SSLContext | None
+    server_name: str | None
+    namespace: str
+    headers: str
+    good_until: float = float("inf")
+
+    def __repr__(self) -> str:
+        return f"<Access to {self.endpoint}>"
+
+
+class Credentials:
+    """Loads them on a thread, because a credential plugin may outlast the deadline of the call that needs it."""
+
+    def __init__(self, kubeconfig: str | None, context: str | None) -> None:
+        self._kubeconfig, self._context = kubeconfig, context
+        self._access: Access | None = None
+        self.forked()
+
+    def forked(self) -> None:
+        self._lock = threading.Lock()
+        self._loading: Future[Access] | None = None
+
+    def get(self, deadline: float, *, refused: Access | None = None) -> Access:
+        with self._lock:
+            if self._access and self._access is not refused and now() < self._access.good_until:
+                return self._access
+            if not self._loading or self._loading.done():
+                self._loading = Future()
+                threading.Thread(target=self._load, args=(self._loading,), name="leaderlib-login", daemon=True).start()
+            loading = self._loading
+        try:
+            return loading.result(time_left(deadline))
+        except TimeoutError:
+            raise Unavailable("the Kubernetes credentials were not ready in time") from None
+
+    def _load(self, loading: Future[Access]) -> None:
+        in_pod = "KUBERNETES_SERVICE_HOST" in os.environ and (SERVICE_ACCOUNT / "token").exists()
+        try:
+            if in_pod and not self._kubeconfig and not self._context:
+                self._access = _from_pod()
+            else:
+                files = self._kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
+                self._access = _from_kubeconfig(files, self._context)
+            loading.set_result(self._access)
+        except Exception as error:
+            loading.set_exception(error)
+
+
+def _from_pod() -> Access:
+    """Three files, read directly: importing the client library for them would double a small process's memory."""
+    endpoint = Endpoint(os.environ["KUBERNETES_SERVICE_HOST"], int(os.environ.get("KUBERNETES_SERVICE_PORT", 443)))
+    try:
+        token, namespace = ((SERVICE_ACCOUNT / name).read_text().strip() for name in ("token", "namespace"))
+        tls = _trusting(str(SERVICE_ACCOUNT / "ca.crt"))
+    except OSError as error:
+        raise ConfigError(f"cannot read the service account in {SERVICE_ACCOUNT} ({error}): check its mount") from error
+    headers = header("Authorization", f"Bearer {token}")
+    return Access(endpoint, "", tls, None, namespace, headers, now() + _TOKEN_FILE_AGE)
+
+
+def _from_kubeconfig(files: str, context: str | None) -> Access:
+    try:
+        library = importlib.import_module("kubernetes.config.kube_config")
+    except ImportError as error:
+        raise ConfigError(
+            f"a kubeconfig needs a client library ({error}): pip install 'leaderlib[kubernetes]'"
+        ) from error
+
+    settings = library.Configuration()
+    try:
+        with tempfile.TemporaryDirectory() as folder:  # the library writes embedded keys to files
+            loader = library.KubeConfigLoader(library.KubeConfigMerger(files).config, context, temp_file_path=folder)
+            loader.load_and_set(settings)
+            server = urlsplit(settings.host)
+            tls = _trusting(settings.ssl_ca_cert) if server.scheme == "https" else None
+            if tls and settings.cert_file:
+                tls.load_cert_chain(settings.cert_file, settings.key_file, password="")
+    except Exception as error:
+        # A YAML error quotes the line, which may hold a token.
+        reason = error if isinstance(error, library.ConfigException | OSError) else type(error).__name__
+        raise ConfigError(
+            f"cannot use the kubeconfig {files} ({reason}): run in a pod, or set KUBECONFIG or ?kubeconfig="
+        ) from None
+    token = next(iter(settings.api_key.values()), "").strip()
+    if tls and not token and not settings.cert_file:
+        raise ConfigError(f"the kubeconfig {files} gave no credentials: check its user, and any plugin, with kubectl")
+    if not settings.verify_ssl:
+        raise ConfigError(f"the kubeconfig {files} has insecure-skip-tls-verify: give certificate-authority instead")
+    return Access(
+        Endpoint(server.hostname or "", server.port or (443 if tls else 80)),
+        server.path,
+        tls,
+        settings.tls_server_name,
+        loader.current_context["context"].get("namespace") or "default",
+        header("Authorization", token) if token else "",
+    )
+
+
+def _trusting(ca: str | None) -> ssl.SSLContext:
+    # The default context of Python 3.13 is stricter than the certificates of many clusters.
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if ca:
+        context.load_verify_locations(ca)
+    else:
+        context.load_default_certs()
+    return context

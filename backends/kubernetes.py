@@ -1,0 +1,325 @@
+"""Kubernetes. A claim is a Lease, a session is a label, and a token is the resource version of the grant.
+
+Nothing expires by itself here. A claim lapses for whoever has seen its Lease unchanged for the Lease's duration, and
+every write is a compare-and-swap on the resource version, so a renewal and a takeover cannot both succeed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+import re
+import threading
+from collections.abc import Callable, Collection, Sequence
+from datetime import UTC, datetime
+from typing import Any, NamedTuple, Self
+from urllib.parse import unquote
+
+from leaderlib.clock import now
+from leaderlib.contract import Backend, Claim, Finding, Grant, NotYet, Record, claim_id
+from leaderlib.errors import ConfigError
+from leaderlib.url import Url
+
+from .kubeapi import VERBS, LeaseApi
+from .kubeconfig import Credentials
+from .streams import Stream, Streams
+
+NAMESPACE, KEY, SESSION = "leaderlib/namespace", "leaderlib/key", "leaderlib/session"
+CLAIM, TOKEN, VALUE, WRITE = "leaderlib/claim", "leaderlib/token", "leaderlib/value", "leaderlib/write"
+_WRITERS = 8
+
+
+class Lease(NamedTuple):
+    """One version of a Lease object."""
+
+    name: str
+    version: int
+    raw: Any
+
+    @classmethod
+    def parse(cls, raw: Any) -> Self:
+        version = raw["metadata"]["resourceVersion"]
+        if not version.isdecimal() or int(version) >= 2**63:
+            raise ConfigError("this API server's resource versions cannot serve as tokens: use another backend")
+        return cls(raw["metadata"]["name"], int(version), raw)
+
+    @property
+    def notes(self) -> dict[str, str]:
+        return dict(self.raw["metadata"].get("annotations", {}))
+
+    @property
+    def duration(self) -> int:
+        return int(self.raw["spec"].get("leaseDurationSeconds", 0))
+
+    @property
+    def record(self) -> Record | None:
+        # The version of a write is not known beforehand, so the write after the grant notes it down.
+        notes = self.notes
+        data = notes.get(CLAIM)
+        return Record(claim_id(data), int(notes.get(TOKEN, self.version)), data) if data else None
+
+    def holds(self, claim: Claim) -> bool:
+        return claim_id(self.notes.get(CLAIM, "")) == claim.id
+
+
+class Sightings:
+    """For how long this process has seen each Lease unchanged: the only ground for taking one over."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._seen: dict[str, tuple[int, float]] = {}
+        self._room = 1000
+
+    def lapses_in(self, lease: Lease) -> float:
+        """Counts as a sighting."""
+        with self._lock:
+            version, lapses = self._seen.get(lease.name, (0, 0.0))
+            if lease.version != version:
+                lapses = now() + lease.duration
+                self._seen[lease.name] = lease.version, lapses
+            if len(self._seen) > self._room:  # forgetting can only delay a takeover
+                self._seen = {name: seen for name, seen in self._seen.items() if seen[1] > now() - lease.duration}
+                self._room = 1000 + 2 * len(self._seen)
+        return lapses - now()
+
+    def forget(self, lease: Lease) -> None:
+        with self._lock:
+            self._seen.pop(lease.name, None)
+
+
+class KubernetesBackend(Backend):
+    _written: dict[str, Lease]
+    """The last write of each claim, by id. It saves the read before a compare-and-swap."""
+
+    def __init__(self, url: Url) -> None:
+        url.allow("kubeconfig", "context")
+        if url.username or url.password or url.path or not re.fullmatch(r"[a-z0-9-]{0,63}", url.host):
+            raise ConfigError("write kubernetes:// or kubernetes://namespace: the pod or a kubeconfig names the server")
+        self._api = LeaseApi(Credentials(url.options.get("kubeconfig"), url.options.get("context")), url.host)
+        self.forked()
+
+    @classmethod
+    def from_url(cls, url: Url) -> Self:
+        return cls(url)
+
+    def open(self, deadline: float) -> Grant:
+        session = os.urandom(16).hex()
+        self.renew(session, (), deadline)
+        return Grant(session, math.ceil(self.ttl))
+
+    def renew(self, session: str, claims: Sequence[Claim], deadline: float) -> Collection[str]:
+        if not claims:
+            self._get(self._name("session/none"), deadline, urgent=True)  # so that an outage is not hidden
+        standing: list[str] = []
+
+        def extend(claim: Claim) -> None:
+            if self._change(claim, lambda lease: self._extend(lease, {}, deadline), deadline):
+                standing.append(claim.id)
+
+        _for_each(claims, extend)
+        self._written = {each: lease for each in standing if (lease := self._written.get(each))}
+        return standing
+
+    def close(self, session: str, deadline: float) -> None:
+        while leases := self._list(f"{SESSION}={session}", deadline):
+            _for_each(leases, lambda lease: self._vacate(lease, deadline))
+
+    def claim(self, claim: Claim, unless: str | None, deadline: float) -> Record | None:
+        name = self._name_of(claim)
+        # No transaction spans two objects. `unless` serves only fairness, so a look beforehand will do.
+        blocker = self._get(self._name(unless), deadline) if unless and not claim.shared else None
+        blocked = bool(blocker and self._standing(blocker, deadline))
+        if not blocked and (granted := self._write(self._granting(claim, None), deadline)):
+            return granted.record
+        if not (lease := self._get(name, deadline)):
+            return None
+        if lease.holds(claim):
+            return lease.record
+        if lease.record and (left := self._sightings.lapses_in(lease)) > 0:
+            if record := self._standing(lease, deadline):
+                return record
+            reason = f"the Lease {name} looks abandoned, but must be seen unchanged for {lease.duration} s"
+            raise NotYet(reason, min(left, 0.5))
+        granted = None if blocked else self._write(self._granting(claim, lease), deadline)
+        return granted.record if granted else None
+
+    def release(self, claim: Claim, deadline: float) -> None:
+        self._change(claim, lambda lease: self._vacate(lease, deadline), deadline)
+        self._written.pop(claim.id, None)
+
+    def read(self, key: str, deadline: float) -> list[Record]:
+        leases = self._list(f"{KEY}={self._hash(key)}", deadline)
+        return [record for lease in leases if (record := self._standing(lease, deadline))]
+
+    def load(self, key: str, deadline: float) -> str | None:
+        lease = self._get(self._name(key), deadline)
+        return lease.notes.get(VALUE) if lease else None
+
+    def store(self, guard: Claim, value: str, deadline: float) -> bool:
+        return self._change(guard, lambda lease: self._extend(lease, {VALUE: value}, deadline), deadline)
+
+    def keys(self, kind: str, deadline: float) -> Collection[str]:
+        keys = {lease.notes.get(KEY, "") for lease in self._list(f"{NAMESPACE}={self._hash('')}", deadline)}
+        return {key for key in keys if key.startswith(f"{kind}/")}
+
+    def watch(self, topic: str, wake: Callable[[], None]) -> None:
+        self._streams.watch(topic, wake)
+
+    def unwatch(self, topic: str) -> None:
+        self._streams.unwatch(topic)
+
+    def diagnose(self, deadline: float) -> list[Finding]:
+        version = self._api.parse(self._api.request("GET", "/version", deadline))["gitVersion"]
+        namespace = self._api.namespace(deadline)
+
+        def allowed(verb: str) -> Any:
+            action = {"namespace": namespace, "verb": verb, "group": "coordination.k8s.io", "resource": "leases"}
+            path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+            reply = self._api.request("POST", path, deadline, {"spec": {"resourceAttributes": action}})
+            return self._api.parse(reply)["status"]["allowed"]
+
+        missing = ", ".join(verb for verb in VERBS if not allowed(verb))
+        result = f"leases in {namespace}: " + (f"may not {missing}" if missing else "all that is needed")
+        return [Finding("version", f"Kubernetes {version}"), Finding("role", result, missing and f"allow {missing}")]
+
+    def disconnect(self) -> None:
+        self._streams.close()
+        self._api.disconnect()
+
+    def forked(self) -> None:
+        self._api.forked()
+        self._streams = Streams(self._follow)
+        self._sightings = Sightings()
+        self._written = {}
+
+    def _standing(self, lease: Lease, deadline: float) -> Record | None:
+        """The record, unless it looks abandoned. One that has lapsed is cleared away."""
+        if not (record := lease.record):
+            return None
+        if (left := self._sightings.lapses_in(lease)) <= 0:
+            with contextlib.suppress(ConfigError):  # an observer may have no right to write
+                self._vacate(lease, deadline)
+            return None
+        # Without this hint, a dead holder would look alive to every short-lived caller. It never grants anything.
+        return record._replace(expires_in=left) if lease.raw["age"] <= lease.duration else None
+
+    def _change(self, claim: Claim, write: Callable[[Lease], object], deadline: float) -> bool:
+        """Applies a compare-and-swap to the newest version, if the claim stands."""
+        lease = self._written.get(claim.id) or self._get(self._name_of(claim), deadline, urgent=True)
+        while lease and lease.holds(claim):
+            if write(lease):
+                return True
+            lease = self._get(lease.name, deadline, urgent=True)
+        return False
+
+    def _granting(self, claim: Claim, vacant: Lease | None) -> Any:
+        labels = {NAMESPACE: self._hash(""), KEY: self._hash(claim.key), SESSION: claim.session}
+        notes = {KEY: claim.key, CLAIM: claim.data}
+        if vacant and VALUE in vacant.notes:
+            notes[VALUE] = vacant.notes[VALUE]
+        metadata = vacant.raw["metadata"] if vacant else {"name": self._name_of(claim)}
+        spec = {
+            "holderIdentity": str(json.loads(claim.data).get("identity", claim.id)),
+            "leaseDurationSeconds": math.ceil(self.ttl),
+            "acquireTime": _timestamp(),
+            "renewTime": _timestamp(),
+        }
+        return {"metadata": metadata | {"labels": labels, "annotations": notes}, "spec": spec}
+
+    def _extend(self, lease: Lease, changes: dict[str, str], deadline: float) -> Lease | None:
+        # A write that changes nothing keeps its version, and the wall clock may stand still.
+        notes = {TOKEN: str(lease.version)} | lease.notes | changes | {WRITE: str(lease.version)}
+        spec = lease.raw["spec"] | {"renewTime": _timestamp()}
+        return self._write({"metadata": lease.raw["metadata"] | {"annotations": notes}, "spec": spec}, deadline)
+
+    def _vacate(self, lease: Lease, deadline: float) -> object:
+        """Deletes the Lease, unless it must stay for its value."""
+        metadata = lease.raw["metadata"]
+        self._sightings.forget(lease)
+        if VALUE not in lease.notes:
+            unchanged = {"preconditions": {"uid": metadata["uid"], "resourceVersion": metadata["resourceVersion"]}}
+            return self._api.call("DELETE", f"/{lease.name}", deadline, unchanged)
+        labels = {name: text for name, text in metadata["labels"].items() if name != SESSION}
+        notes = {name: text for name, text in lease.notes.items() if name not in (CLAIM, TOKEN, WRITE)}
+        return self._write({"metadata": metadata | {"labels": labels, "annotations": notes}, "spec": {}}, deadline)
+
+    def _write(self, body: Any, deadline: float) -> Lease | None:
+        # An update would create a Lease that has been deleted, if it did not carry the old one's uid.
+        if "uid" in body["metadata"]:
+            raw = self._api.call("PUT", f"/{body['metadata']['name']}", deadline, body, urgent=True)
+        else:
+            raw = self._api.call("POST", "", deadline, body)
+        if not raw:
+            return None
+        lease = Lease.parse(raw)
+        if record := lease.record:
+            self._written[record.id] = lease
+        return lease
+
+    def _get(self, name: str, deadline: float, *, urgent: bool = False) -> Lease | None:
+        raw = self._api.call("GET", f"/{name}", deadline, urgent=urgent)
+        return Lease.parse(raw) if raw else None
+
+    def _list(self, selector: str, deadline: float) -> list[Lease]:
+        return [Lease.parse(raw) for raw in self._api.call("GET", f"?labelSelector={selector}", deadline)["items"]]
+
+    def _follow(self, stream: Stream) -> None:
+        if not stream.topic:
+            selector = f"labelSelector={NAMESPACE}={self._hash('')}"
+        elif stream.topic.count("/") == 1:
+            selector = f"labelSelector={KEY}={self._hash(stream.topic)}"
+        else:
+            selector = f"fieldSelector=metadata.name={self._name(stream.topic)}"
+        known: dict[str, int] = {}
+        for change, raw in self._api.events(selector, stream):
+            lease = Lease.parse(raw)
+            notes, before = lease.notes, known.pop(lease.name, None)
+            if change == "DELETED":
+                self._sightings.forget(lease)
+            else:
+                self._sightings.lapses_in(lease)  # dates each renewal, so that the last one starts the countdown
+                known[lease.name] = hash((notes.get(CLAIM), notes.get(VALUE)))
+            if change == "DELETED" or known[lease.name] != before:
+                key = notes.get(KEY, "")
+                stream.changed(key, f"{key}/{claim_id(notes.get(CLAIM, ''))}")
+
+    def _name_of(self, claim: Claim) -> str:
+        return self._name(f"{claim.key}/{claim.id}" if claim.shared else claim.key)
+
+    def _name(self, topic: str) -> str:
+        """A DNS name: the words are for people, and the hash keeps names apart."""
+        words = re.findall(r"[a-z0-9]+", unquote("/".join([self.namespace, *topic.split("/")[:2]])).lower())
+        return f"{'-'.join(words)[:60]}-{self._hash(topic)}"
+
+    def _hash(self, topic: str) -> str:
+        return hashlib.sha256(f"{self.namespace}/{topic}".encode()).hexdigest()[:32]
+
+
+def _timestamp() -> str:
+    """For people and for kubectl. Nothing is decided by it."""
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
+def _for_each(items: Sequence[Any], action: Callable[[Any], object]) -> None:
+    """Each Lease takes a request of its own, so many are written side by side. Raises the first error."""
+    pending, errors = iter(list(items)), []
+
+    def work() -> None:
+        try:
+            for item in pending:
+                action(item)
+        except Exception as error:
+            errors.append(error)
+
+    # An executor would refuse work once the main thread has ended, while other threads may still hold leases.
+    writers = [threading.Thread(target=work, daemon=True) for _ in range(min(_WRITERS, len(items) // 8))]
+    for writer in writers:
+        writer.start()
+    work()
+    for writer in writers:
+        writer.join()
+    if errors:
+        raise errors[0]
