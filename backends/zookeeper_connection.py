@@ -1,0 +1,220 @@
+"""One connection of one ZooKeeper session, which carries kazoo's requests.
+
+`KazooClient` is not used, as it has a will of its own: its pings keep an abandoned session alive, it replaces an
+expired session silently, it stays with a silent server for 2/3 of the TTL, and it logs the session's password.
+"""
+
+from __future__ import annotations
+
+import itertools
+import select
+import socket
+import ssl
+import struct
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple
+
+from kazoo.exceptions import EXCEPTIONS, ZookeeperError
+from kazoo.protocol import serialization as wire
+from kazoo.protocol.states import ZnodeStat
+
+from leaderlib.clock import now
+from leaderlib.contract import SessionGone
+from leaderlib.url import Endpoint
+
+_REQUEST_HEADER = struct.Struct("!iii")
+_EVENT_XID, _LOGIN_XID = -1, -4
+
+
+class Connection:
+    """Any number of threads may `call` at once. Raises OSError once it is broken, and never reconnects."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        tls: ssl.SSLContext | None,
+        hello: wire.Connect,
+        deadline: float,
+        notify: Callable[[str | None], None],
+    ) -> None:
+        """Open or resume a session. `notify` gets the path of each watch event, and None when the connection ends."""
+        self.endpoint = endpoint
+        self.broken = False
+        self._notify = notify
+        self._xid = 0
+        self._waiting: dict[int, SimpleQueue[bytes | None]] = {}
+        self._sending = threading.Lock()
+        self._tls = threading.Lock() if tls else nullcontext()  # OpenSSL cannot read and write at once
+        self._socket = socket.create_connection(endpoint, max(deadline - now(), 0.001))
+        try:
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if tls:
+                self._socket = tls.wrap_socket(self._socket, server_hostname=endpoint.host)
+            self._socket.setblocking(False)
+            self._send(wire.write_buffer(bytes(hello.serialize())), deadline)
+            self._reply_by: float | None = deadline
+            frames = self._frames()
+            try:
+                self.granted, _ = wire.Connect.deserialize(next(frames), 0)
+            except struct.error:
+                raise ConnectionError("the answer is not ZooKeeper's") from None
+            if self.granted.time_out <= 0:
+                raise SessionGone
+            self._reply_by = None
+            threading.Thread(target=self._receive, args=(frames,), name="leaderlib-zookeeper", daemon=True).start()
+        except BaseException:
+            self._socket.close()
+            raise
+
+    def call(self, deadline: float, *requests: Any) -> list[Any]:
+        """Send the requests together. Each result is kazoo's value for the reply, or its error, not raised."""
+        replies: SimpleQueue[bytes | None] = SimpleQueue()
+        bodies = [(request.type, request.serialize()) for request in requests]
+        with self._sending:
+            packet = bytearray()
+            for kind, body in bodies:
+                self._xid = self._xid % (2**31 - 1) + 1
+                xid = _LOGIN_XID if kind == wire.Auth.type else self._xid
+                self._waiting[xid] = replies
+                packet += _REQUEST_HEADER.pack(len(body) + 8, xid, kind) + body
+            try:
+                if self.broken:
+                    raise ConnectionError("the connection was closed")
+                self._send(packet, deadline)
+            except BaseException:  # Ctrl-C too: half a request would garble the next
+                self.close()
+                raise
+        results = []
+        for request in requests:  # ZooKeeper answers a session's requests in order
+            try:
+                reply = replies.get(timeout=max(deadline - now(), 0))
+            except Empty:
+                raise TimeoutError from None
+            if reply is None:
+                raise ConnectionError("the connection was closed")
+            _, _, code = wire.reply_header_struct.unpack_from(reply)
+            parse = getattr(request, "deserialize", None)
+            results.append(_error(code) if code else parse and parse(reply, wire.reply_header_struct.size))
+        return results
+
+    def close(self) -> None:
+        """Fail the calls that are under way, and let the receiving thread end. The session stays."""
+        self.broken = True
+        with suppress(OSError):
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # SSLSocket's own would fall back to plain text
+
+    def forget(self) -> None:
+        """In a forked child: drop this process's copy of the socket, and send nothing."""
+        self._socket.close()
+
+    def _send(self, packet: bytes | bytearray, deadline: float) -> None:
+        rest = memoryview(packet)
+        while rest:
+            try:
+                with self._tls:
+                    rest = rest[self._socket.send(rest) :]
+            except (BlockingIOError, ssl.SSLWantWriteError, ssl.SSLWantReadError):
+                self._await(select.POLLOUT, deadline)
+
+    def _await(self, event: int, deadline: float | None) -> None:
+        poll = select.poll()
+        poll.register(self._socket, event)
+        if not poll.poll(None if deadline is None else max(deadline - now(), 0) * 1000):
+            raise TimeoutError
+
+    def _frames(self) -> Iterator[bytes]:
+        buffer = bytearray()
+        while True:
+            self._await(select.POLLIN, self._reply_by)
+            try:
+                with self._tls:
+                    chunk = self._socket.recv(65536)  # more than a TLS record, so that none lingers unseen by poll
+            except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
+                continue
+            if not chunk:
+                raise ConnectionError("the server closed the connection: it may lack a quorum, or expect TLS")
+            buffer += chunk
+            while len(buffer) >= (end := 4 + int.from_bytes(buffer[:4])):
+                yield bytes(buffer[4:end])
+                del buffer[:end]
+
+    def _receive(self, frames: Iterator[bytes]) -> None:
+        try:
+            with suppress(OSError, struct.error):
+                for frame in frames:
+                    (xid,) = wire.int_struct.unpack_from(frame)
+                    if xid == _EVENT_XID:
+                        self._notify(wire.Watch.deserialize(frame, wire.reply_header_struct.size)[0].path)
+                    elif replies := self._waiting.pop(xid, None):
+                        replies.put(frame)
+        finally:
+            self.close()
+            with self._sending:
+                self._socket.close()
+                for replies in self._waiting.values():
+                    replies.put(None)
+            self._notify(None)
+
+
+def _error(code: int) -> Exception:
+    error: Exception = EXCEPTIONS[code]() if code in EXCEPTIONS else ZookeeperError(f"error {code}")
+    return error
+
+
+# The requests of ZooKeeper 3.6 that kazoo has no record for.
+
+
+class Outcome(NamedTuple):
+    """Of a `Multi`: the first new container's zxid, or else which operation failed and why."""
+
+    zxid: int = 0
+    failed: int | None = None
+    error: Exception | None = None
+
+
+class Multi(wire.Transaction):  # type: ignore[misc]
+    """kazoo's transaction, whose own parser cannot read the reply to the creation of a container."""
+
+    @staticmethod
+    def deserialize(reply: bytes, offset: int) -> Outcome:
+        zxid = 0
+        for index in itertools.count():
+            kind, done, code = wire.multiheader_struct.unpack_from(reply, offset)
+            offset += wire.multiheader_struct.size
+            if done:
+                break
+            if kind == -1:  # all failed: those before the culprit with code 0
+                if code:
+                    return Outcome(0, index, _error(code))
+                offset += 4
+            if kind in (wire.Create.type, wire.Create2.type):
+                _, offset = wire.read_string(reply, offset)
+            if kind in (wire.SetData.type, wire.Create2.type):
+                zxid = zxid or ZnodeStat._make(wire.stat_struct.unpack_from(reply, offset)).czxid
+                offset += wire.stat_struct.size
+        return Outcome(zxid)
+
+
+class _Request(NamedTuple):
+    type: int
+    body: bytes
+    deserialize: Callable[[bytes, int], Any] | None = None
+
+    def serialize(self) -> bytes:
+        return self.body
+
+
+def get_ephemerals(prefix: str) -> _Request:
+    return _Request(103, wire.write_string(prefix), wire.GetChildren.deserialize)
+
+
+def add_watch(path: str) -> _Request:
+    """A persistent watch of a znode and its list of children. It lasts as long as the connection."""
+    return _Request(106, wire.write_string(path) + wire.int_struct.pack(0))
+
+
+def remove_watches(path: str) -> _Request:
+    return _Request(18, wire.write_string(path) + wire.int_struct.pack(3))  # of any kind
