@@ -1,0 +1,110 @@
+"""One PostgreSQL connection with a deadline on every step, which psycopg's own `Connection` does not offer."""
+
+from __future__ import annotations
+
+import os
+import select
+from contextlib import suppress
+
+import psycopg
+from psycopg import pq
+
+from leaderlib.clock import now
+from leaderlib.url import Endpoint
+
+Row = tuple[str, ...]
+
+
+class Connection:
+    """For one thread at a time. Raises psycopg's errors, or TimeoutError, after which it is only fit to be closed."""
+
+    def __init__(self, endpoint: Endpoint, conninfo: str, deadline: float) -> None:
+        self.endpoint = endpoint
+        self._pq = pq.PGconn.connect_start(conninfo.encode())
+        try:
+            status: int = pq.PollingStatus.WRITING
+            while status != pq.PollingStatus.OK:
+                if self._pq.status == pq.ConnStatus.BAD:
+                    raise psycopg.OperationalError(self._pq.error_message.decode(errors="replace"))
+                self._await(select.POLLIN if status == pq.PollingStatus.READING else select.POLLOUT, deadline)
+                status = self._pq.connect_poll()
+            self._pq.nonblocking = 1
+            self._pq.notice_handler = lambda _: None
+            self._escape = pq.Escaping(self._pq).escape_literal
+            self.socket = self._pq.socket
+            ((standby, pid),) = self.run("SELECT pg_is_in_recovery(), pg_backend_pid()", deadline)
+        except BaseException:
+            self.close()
+            raise
+        self.standby = standby == "t"
+        self.pooled = int(pid) != self._pq.backend_pid
+        """Whether a pooler stands in between, which greets its clients with a process id of its own making."""
+
+    def run(self, script: str, deadline: float, **parameters: object) -> list[Row]:
+        """Send several statements as one message, and return the last set of rows, with "" for null.
+
+        The server runs them all without hearing from us again, so a frozen client holds no lock. Nothing is prepared,
+        which suits a pooler.
+        """
+        literals = {
+            name.encode(): b"NULL" if value is None else self._escape(str(value).encode())
+            for name, value in parameters.items()
+        }
+        self._pq.send_query(script.encode() % literals if literals else script.encode())
+        while self._pq.flush():
+            self._await(select.POLLIN | select.POLLOUT, deadline)
+            self._pq.consume_input()
+        last = failure = None
+        while True:
+            while self._pq.is_busy():
+                self._await(select.POLLIN, deadline)
+                self._pq.consume_input()
+            if not (result := self._pq.get_result()):
+                break
+            if result.status == pq.ExecStatus.TUPLES_OK:
+                last = result
+            elif result.status == pq.ExecStatus.FATAL_ERROR:
+                failure = failure or result
+        if failure:
+            raise _error(failure)
+        if not last:
+            return []
+        columns = range(last.nfields)
+        return [tuple((last.get_value(row, n) or b"").decode() for n in columns) for row in range(last.ntuples)]
+
+    def notifications(self) -> list[tuple[str, str]]:
+        """The channel and payload of each that has arrived."""
+        self._pq.consume_input()
+        return [(note.relname.decode(), note.extra.decode()) for note in iter(self._pq.notifies, None)]
+
+    @property
+    def hung_up(self) -> bool:
+        """An idle connection has something to read only when the server has said goodbye."""
+        return self._ready(select.POLLIN, 0)
+
+    def close(self) -> None:
+        self._pq.finish()
+
+    def forget(self) -> None:
+        """In a forked child: drop this process's copy of the socket. psycopg never closes another process's."""
+        with suppress(OSError, psycopg.Error):
+            os.close(self._pq.socket)
+
+    def _await(self, events: int, deadline: float) -> None:
+        if not self._ready(events, max(deadline - now(), 0)):
+            raise TimeoutError
+
+    def _ready(self, events: int, seconds: float) -> bool:
+        poll = select.poll()
+        poll.register(self._pq.socket, events)
+        return bool(poll.poll(seconds * 1000))
+
+
+def _error(result: pq.abc.PGresult) -> psycopg.Error:
+    # Only the primary message: the others quote the statement, with the session's id and the user's value.
+    message = result.error_field(pq.DiagnosticField.MESSAGE_PRIMARY) or result.error_message
+    state = result.error_field(pq.DiagnosticField.SQLSTATE) or b""
+    try:
+        return psycopg.errors.lookup(state.decode())(message.decode(errors="replace"))
+    except KeyError:
+        return psycopg.OperationalError(message.decode(errors="replace"))

@@ -1,0 +1,156 @@
+"""A few connections to whichever of a URL's hosts is the primary, and what their failures mean."""
+
+from __future__ import annotations
+
+import re
+import threading
+from contextlib import suppress
+
+import psycopg
+from psycopg import errors, pq
+from psycopg.conninfo import make_conninfo
+
+from leaderlib.clock import now
+from leaderlib.errors import ConfigError, Unavailable
+from leaderlib.url import Endpoint, Url
+
+from .postgresql_connection import Connection, Row
+from .rotation import Rotation
+
+_SIZE = 4
+_TLS_OPTIONS = {"ca": "sslrootcert", "cert": "sslcert", "key": "sslkey"}
+_NOT_OPTIONS = {"replication", "client_encoding", "target_session_attrs", "load_balance_hosts", "connect_timeout"}
+
+# libpq gives no SQLSTATE for a failure to connect. Any that is not listed here counts as an outage.
+_CURES = {
+    "client certificate|certificate auth|alert .*(unknown ca|certificate)|private key": (
+        "give a certificate that the server trusts with ?cert=&key=, and the key file mode 600"
+    ),
+    "certificate": "give the server's authority with ?ca=, and use a host name that its certificate lists",
+    "password|authentication failed|SASL auth|no such user|role .* (does not exist|is not permitted)": (
+        "check user:password@ in the URL"
+    ),
+    "pg_hba": "allow this user, database and address in pg_hba.conf, or give ?ca= if it demands TLS",
+    "database .* does not exist|no such database": "create it, or name another in the URL's path",
+    "permission denied for database": "grant this user CONNECT on it",
+    "does not support SSL|SSL required": "make the URL's TLS options agree with the server's",
+    "invalid .*(value|option|argument)|unsupported startup|unrecognized configuration": "correct the URL's options",
+}
+
+
+class Pool:
+    """Raises ConfigError or Unavailable for trouble with a connection, and psycopg's error for a refused statement."""
+
+    def __init__(self, url: Url, *own_options: str) -> None:
+        known = {option.keyword.decode() for option in pq.Conninfo.get_defaults()} - _NOT_OPTIONS
+        url.allow(*known, *own_options, tls=True)
+        settings = {"fallback_application_name": "leaderlib", "sslpassword": "-"}  # never prompt on the terminal
+        settings |= {_TLS_OPTIONS.get(k, k): v for k, v in url.options.items() if k in known or k in _TLS_OPTIONS}
+        if url.options.keys() & _TLS_OPTIONS and settings.setdefault("sslmode", "verify-full") != "verify-full":
+            raise ConfigError("?ca=&cert=&key= always verify the server: drop sslmode, or use libpq's sslrootcert")
+        given = {"user": url.username, "password": url.password, "dbname": url.path[1:], "client_encoding": "UTF8"}
+        settings |= {name: value for name, value in given.items() if value}
+        port, host = settings.pop("port", "5432"), settings.pop("host", None)
+        if not port.isdecimal() or (host and url.host):
+            raise ConfigError("give the host once, as host:port or as ?host=/folder/of/the/socket&port=5432")
+        self._settings = settings
+        self._rotation = Rotation("PostgreSQL", [Endpoint(host, int(port))] if host else url.endpoints(int(port)))
+        self._has_met_primary = False
+        self._open: set[Connection] = set()
+        self._idle: list[Connection] = []
+        self.forked()
+
+    def run(self, script: str, deadline: float, *, urgent: bool = False, **parameters: object) -> list[Row]:
+        """An `urgent` call does not wait its turn."""
+        turns, idle = self._turns, self._idle
+        if not urgent and not turns.acquire(timeout=max(deadline - now(), 0)):
+            raise self._rotation.unavailable(TimeoutError())
+        try:
+            connection = self._take_idle() or self.connect(deadline)
+            rows = self.run_on(connection, script, deadline, **parameters)
+            idle.append(connection)
+            if idle is not self._idle:  # disconnected meanwhile
+                self._drain(idle)
+            return rows
+        finally:
+            if not urgent:
+                turns.release()
+
+    def run_on(self, connection: Connection, script: str, deadline: float, **parameters: object) -> list[Row]:
+        """Closes the connection on any failure, since it may be inside a transaction or a reply."""
+        try:
+            return connection.run(script, deadline, **parameters)
+        except BaseException as error:
+            self.discard(connection)
+            if isinstance(error, TimeoutError | psycopg.OperationalError | errors.ReadOnlySqlTransaction):
+                self._rotation.leave(connection.endpoint)
+                self._drain(self._idle)  # they lead to the same server
+                reason = error if isinstance(error, TimeoutError) else ConnectionError(_reason(error))
+                raise self._rotation.unavailable(reason) from error
+            raise
+
+    def connect(self, deadline: float) -> Connection:
+        """A connection of the caller's own, to be given to `discard`."""
+        standbys = []
+
+        def dial(endpoint: Endpoint, deadline: float) -> Connection:
+            connection = self._dial(endpoint, deadline)
+            if connection.standby:
+                connection.close()
+                standbys.append(endpoint)
+                raise ConnectionError("it is a standby")
+            return connection
+
+        try:
+            connection = self._rotation.connect(dial, deadline)
+        except Unavailable as error:
+            # Once there has been a primary, or while a host is away, this may be a failover that is under way.
+            if len(standbys) == len(self._rotation.endpoints) and not self._has_met_primary:
+                hosts = ", ".join(map(str, standbys))
+                raise ConfigError(f"PostgreSQL at {hosts} is a standby: list the primary in the URL") from error
+            raise
+        self._has_met_primary = True
+        self._open.add(connection)
+        return connection
+
+    def discard(self, connection: Connection) -> None:
+        self._open.discard(connection)
+        connection.close()
+
+    def disconnect(self) -> None:
+        idle, self._idle = self._idle, []
+        self._drain(idle)
+
+    def forked(self) -> None:
+        while self._open:
+            self._open.pop().forget()
+        self._idle = []
+        self._turns = threading.Semaphore(_SIZE)
+
+    def _dial(self, endpoint: Endpoint, deadline: float) -> Connection:
+        try:
+            return Connection(endpoint, make_conninfo("", **self._settings, **endpoint._asdict()), deadline)
+        except psycopg.Error as error:
+            reason = _reason(error)
+            for symptom, cure in _CURES.items():
+                if re.search(symptom, reason):
+                    raise ConfigError(f"cannot log in to PostgreSQL at {endpoint} ({reason}): {cure}") from error
+            raise ConnectionError(reason) from error
+
+    def _take_idle(self) -> Connection | None:
+        with suppress(IndexError):
+            while (connection := self._idle.pop()).hung_up:
+                self.discard(connection)
+            return connection
+        return None
+
+    def _drain(self, idle: list[Connection]) -> None:
+        with suppress(IndexError):
+            while True:
+                self.discard(idle.pop())
+
+
+def _reason(error: BaseException) -> str:
+    line = str(error).strip().partition("\n")[0]
+    reason = re.sub(r"^(consuming input failed: |connection to server .*? failed: )(FATAL: +|ERROR: +)?", "", line)
+    return re.sub("^[A-Z](?=[a-z])", lambda letter: letter[0].lower(), reason)
