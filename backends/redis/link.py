@@ -1,0 +1,233 @@
+"""One connection to one server, and what its failures mean.
+
+redis-py opens the socket. From then on hiredis packs and parses on it directly, because redis-py's client costs more
+than the round trip does, has no deadline for a call, and cannot wait for several servers at once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import select
+import socket
+import ssl
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import hiredis
+import redis
+
+from leaderlib.backends.redis.scripts import Command
+from leaderlib.clock import now, time_left
+from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
+from leaderlib.url import Endpoint, Url
+
+pack: Callable[[Command], bytes] = hiredis.pack_command
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_TLS_RECORD = 16384  # a read of this size leaves nothing in OpenSSL's buffer, where poll would not see it
+
+_LOGIN = "check the user and password"
+_CURES = {
+    r"^(WRONGPASS|NOAUTH)|invalid password|without any password": _LOGIN,
+    r"^NOPERM|ACL failure|user executing the script": "grant the user the rights in the docs of the Redis backend",
+    r"^DENIED": "give the server a password, or connect through its loopback address",
+    r"DB index|SELECT is not allowed": "name a database that the server has",
+    r"^WRONGTYPE": "something else writes keys under this namespace: choose another",
+    r"No such master": "end the URL with the name that the Sentinels monitor",
+    r"cluster support disabled": "use redis:// for a server that is not part of a Cluster",
+    r"unknown (sub)?command": "check that the URL's scheme suits this server, and that no command is renamed",
+}
+
+
+class Server:
+    """How to reach one server. `connection` makes a redis-py Connection, given its timeouts."""
+
+    def __init__(self, name: str, connection: Callable[..., Any], login: Sequence[Command] = ()) -> None:
+        self.name = name
+        self._connection = connection
+        self._login = login
+
+    @classmethod
+    def at(cls, endpoint: Endpoint | str, url: Url, login: Sequence[Command]) -> Server:
+        """The server at an endpoint, or at the path of a Unix socket."""
+        if isinstance(endpoint, str):
+            connection: Callable[..., Any] = partial(redis.UnixDomainSocketConnection, path=endpoint)
+        else:
+            kind = partial(_TlsConnection, url) if uses_tls(url) else redis.Connection
+            connection = partial(kind, host=endpoint.host, port=endpoint.port, socket_keepalive=True)
+        # The login travels with the first request, which saves round trips and keeps it inside the deadline.
+        return cls(str(endpoint), partial(connection, protocol=2, redis_connect_func=lambda _: None), login)
+
+    @classmethod
+    def of(cls, client: redis.Redis) -> Server:
+        """The server of a user's client, whose settings are copied and whose own connections are left alone."""
+        if not isinstance(client, redis.Redis):
+            raise TypeError(f"the client must be a synchronous redis.Redis, not {type(client).__name__}")
+        pool = client.connection_pool
+        unwanted = ("retry", "maint", "orig_", "oss_", "health_check", "protocol")
+        options = {name: value for name, value in pool.connection_kwargs.items() if not name.startswith(unwanted)}
+        name = options.get("path") or Endpoint(options.get("host", "localhost"), options.get("port", 6379))
+        return cls(str(name), partial(pool.connection_class, **options, protocol=2))
+
+    def connect(self, commands: Sequence[Command], deadline: float) -> tuple[Link, list[Any]]:
+        """A new link that is logged in, and the replies to its first commands."""
+        left = time_left(deadline)
+        connection = self._connection(socket_connect_timeout=left, socket_timeout=left)
+        try:
+            connection.connect()
+        except (redis.RedisError, OSError) as error:
+            raise self.failure(error) from error
+        link = Link(self, connection._sock)
+        connection._sock = None  # or redis-py would shut it when the Connection is collected
+        try:
+            return link, link.ask([*self._login, *commands], deadline)[len(self._login) :]
+        except BaseException:
+            link.close()
+            raise
+
+    def failure(self, error: BaseException) -> LeaderlibError:
+        """What it means that a connection could not be made, or broke."""
+        if isinstance(error, redis.AuthenticationError | redis.ResponseError):
+            return ConfigError(f"Redis at {self.name} refused the client's login: {_LOGIN}, and the database")
+        while isinstance(error, redis.RedisError) and isinstance(error.__context__, OSError):
+            error = error.__context__
+        if isinstance(error, ssl.SSLCertVerificationError):
+            return ConfigError(
+                f"the certificate of Redis at {self.name} is not trusted ({error.verify_message}): "
+                "give its authority as ?ca=, and use a host name that it lists"
+            )
+        reason = str(getattr(error, "reason", None) or getattr(error, "strerror", None) or error)
+        reason = reason.lower().replace("_", " ")
+        if isinstance(error, ssl.SSLError) and re.search("certificate|unknown ca|handshake failure", reason):
+            return ConfigError(
+                f"Redis at {self.name} wants a client certificate that it trusts ({reason}): give ?cert= and ?key="
+            )
+        if isinstance(error, hiredis.ProtocolError) or "wrong version number" in reason:
+            return ConfigError(f"{self.name} does not answer as Redis does: check the port, and whether it uses TLS")
+        return Unavailable(f"cannot reach Redis at {self.name} ({reason})")
+
+    def refusal(self, error: hiredis.ReplyError) -> LeaderlibError:
+        """What an error reply means. Most pass with time, or with a new link.
+
+        Among those are LOADING, READONLY, OOM, BUSY, NOSCRIPT, MOVED, TRYAGAIN and CLUSTERDOWN.
+        """
+        # The server quotes the arguments of a command that it does not know, and AUTH may be one.
+        text = re.split(r", with args| script: ", str(error))[0]
+        error.args = (text,)
+        for pattern, cure in _CURES.items():
+            if re.search(pattern, text):
+                return ConfigError(f"Redis at {self.name} refused ({text}): {cure}")
+        if text.startswith("ASK"):
+            # Never followed: the new node would grant a key whose record has yet to arrive.
+            text = "the namespace's slot is being moved"
+        return Unavailable(f"Redis at {self.name} cannot serve now ({text})")
+
+
+class Link:
+    """For one thread at a time. After any exception it is out of step, and must be closed."""
+
+    def __init__(self, server: Server, sock: socket.socket) -> None:
+        self.server = server
+        self.history = ""
+        """The server's replication id when the link was made."""
+        self.guarded_until = 0.0
+        """Until then, the server may have forgotten a claim whose holder still believes in it."""
+        self.pool: list[Link] = []
+        """Where it lies while it is idle."""
+        self.fd = sock.fileno()
+        self._socket = sock
+        sock.setblocking(False)
+        self._reader = hiredis.Reader(encoding="utf-8", errors="replace")
+        self._readable = select.poll()
+        self._readable.register(sock, select.POLLIN)
+
+    def call(self, command: Command, deadline: float) -> Any:
+        self.send(pack(command), deadline)
+        return self._reply(deadline)
+
+    def ask(self, commands: Sequence[Command], deadline: float) -> list[Any]:
+        """Several commands in one round trip."""
+        self.send(b"".join(map(pack, commands)), deadline)
+        return [self._reply(deadline) for _ in commands]
+
+    def send(self, request: bytes, deadline: float) -> None:
+        while True:
+            try:
+                request = request[self._socket.send(request) :]
+            except _WOULD_BLOCK:
+                pass
+            except OSError as error:
+                with contextlib.suppress(Unavailable):
+                    self.receive()  # a server that refused the client's certificate said so before it hung up
+                raise self.server.failure(error) from error
+            if not request:
+                return
+            writable = select.poll()
+            writable.register(self._socket, select.POLLOUT)
+            self._wait(writable, deadline)
+
+    def receive(self) -> None:
+        """Take in what has arrived, without waiting."""
+        try:
+            data = self._socket.recv(_TLS_RECORD)
+            if not data:
+                raise ConnectionError("connection closed")
+        except _WOULD_BLOCK:
+            return
+        except OSError as error:
+            raise self.server.failure(error) from error
+        self._reader.feed(data)
+
+    def take(self) -> Any:
+        """The next reply that was received whole, or False."""
+        try:
+            reply = self._reader.gets()
+        except hiredis.ProtocolError as error:
+            raise self.server.failure(error) from error
+        if type(reply) is hiredis.ReplyError:
+            raise self.server.refusal(reply) from reply
+        return reply
+
+    def close(self) -> None:
+        """Sends nothing, so a forked child may do it."""
+        self._socket.close()
+
+    def _reply(self, deadline: float) -> Any:
+        while (reply := self.take()) is False:
+            self._wait(self._readable, deadline)
+            self.receive()
+        return reply
+
+    def _wait(self, ready: select.poll, deadline: float) -> None:
+        left = deadline - now()
+        if not ready.poll(left * 1000 if left > 0 else 0):
+            raise Unavailable(f"cannot reach Redis at {self.server.name} (no answer in time)")
+
+
+class _TlsConnection(redis.Connection):
+    """redis-py's own would trust the system's authorities beside `?ca=`."""
+
+    def __init__(self, url: Url, **options: Any) -> None:
+        super().__init__(**options)  # type: ignore[no-untyped-call]
+        self._url = url
+
+    def _connect(self) -> ssl.SSLSocket:
+        context = self._url.tls_context()  # read each time, since certificates are rotated
+        return context.wrap_socket(super()._connect(), server_hostname=self.host)  # type: ignore[no-untyped-call]
+
+
+def uses_tls(url: Url) -> bool:
+    return url.scheme.partition("+")[0] in ("rediss", "valkeys", "redlocks")
+
+
+def login(username: str | None, password: str | None, database: str = "") -> list[Command]:
+    """The commands that start a connection."""
+    if database and not (database.isascii() and database.isdecimal()):
+        raise ConfigError("the database must be a number, as in redis://host:6379/0")
+    commands: list[Command] = []
+    if username or password:
+        commands.append(("AUTH", username, password or "") if username else ("AUTH", password or ""))
+    if int(database or 0):
+        commands.append(("SELECT", database))
+    return commands
