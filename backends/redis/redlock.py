@@ -1,0 +1,285 @@
+"""Redlock: a claim stands while a majority of independent servers have it.
+
+A claim takes two rounds. In the first, each server stores a proposal, which has no token and which readers ignore,
+and suggests a token. The second seals the highest suggestion into the records and the counters of a majority, where
+every later majority will find it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import os
+import random
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from typing import Any, Self
+
+from leaderlib.backends.redis.link import Link, Server, login, uses_tls
+from leaderlib.backends.redis.panel import Panel, Seat
+from leaderlib.backends.redis.safeguards import INFO, OPTIONS, Safeguards, not_yet, parse_info
+from leaderlib.backends.redis.scripts import GONE, GUARDED, HEAD, WHOLE, Command, Scripts, Strays, address, record
+from leaderlib.backends.redis.watcher import Watcher
+from leaderlib.clock import now, time_left
+from leaderlib.contract import Backend, Claim, Finding, Grant, NotYet, Record, SessionGone
+from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
+from leaderlib.url import Url
+
+_DRIFT = 0.01  # how much faster than ours a server's clock may run
+_REPAIR_SHARE = 0.05  # of the TTL, at each renewal
+
+
+class _Again(Exception):
+    """This attempt settled nothing."""
+
+
+class RedlockBackend(Backend):
+    def __init__(self, url: Url) -> None:
+        url.allow(*OPTIONS, tls=uses_tls(url))
+        greeting = login(url.username, url.password, url.path[1:])
+        self._servers = [Server.at(endpoint, url, greeting) for endpoint in url.endpoints(6379)]
+        if len(self._servers) < 3:
+            raise ConfigError(f"{url.scheme}:// needs three different servers or more: for a single one, use redis://")
+        self._majority = len(self._servers) // 2 + 1
+        self._spare = len(self._servers) - self._majority
+        self._safeguards = Safeguards.from_url(url)
+        self._idle: list[Panel] = []
+        self._strays = Strays()
+        self._sequence = itertools.count(1)
+        self._renewals = 0
+
+    @classmethod
+    def from_url(cls, url: Url) -> Self:
+        return cls(url)
+
+    def bind(self, namespace: str, ttl: float) -> None:
+        super().bind(namespace, ttl)
+        self._scripts = Scripts(namespace)
+        self._ttl_ms = math.ceil(ttl * 1000)
+        self._start_watchers()
+
+    def open(self, deadline: float) -> Grant:
+        session = os.urandom(12).hex()
+        with self._panel() as panel:
+            self._inspect(panel, deadline)
+            panel.ask((*self._scripts.open, session, self._ttl_ms), deadline)
+        return Grant(session, self.ttl * (1 - _DRIFT))
+
+    def renew(self, session: str, claims: Sequence[Claim], deadline: float) -> Collection[str]:
+        self._renewals += 1
+        with self._panel() as panel:
+            self._inspect(panel, deadline)
+            replies = panel.ask((*self._scripts.renew, session, *self._strays.among(claims)), deadline)
+            if len(forgot := [seat for seat, reply in replies.items() if reply is None]) > self._spare:
+                raise SessionGone
+            rejoined = panel.tell(forgot, (*self._scripts.open, session, self._ttl_ms), deadline)
+            held = {
+                seat: set((reply or "").split())
+                for seat, reply in replies.items()
+                if reply is not None or seat in rejoined
+            }
+            if len(held) < self._majority:
+                raise panel.shortfall(f"only {len(held)} Redis servers have the session")
+            self._strays.note(itertools.chain(*held.values()), claims)
+            everywhere = set.intersection(*held.values())
+            self._repair(panel, [claim for claim in claims if claim.id not in everywhere], held, deadline)
+        votes = Counter(itertools.chain(*held.values()))
+        # A claim without a token may be an orphan, which the core releases only if it hears of it.
+        return {claim.id for claim in claims if votes[claim.id] >= (self._majority if claim.token else 1)}
+
+    def close(self, session: str, deadline: float) -> None:
+        self._ask((*self._scripts.close, session), deadline)
+
+    def claim(self, claim: Claim, unless: str | None, deadline: float) -> Record | None:
+        with self._panel() as panel:
+            while True:
+                renewals, started = self._renewals, now()
+                try:
+                    result = self._vote(panel, claim, unless, deadline)
+                except _Again:
+                    time.sleep(min(random.uniform(0, 0.002 + 4 * (now() - started)), time_left(deadline)))
+                else:
+                    # A renewal meanwhile may have had another majority. Repeating the claim extends it on its own.
+                    if renewals == self._renewals or not result or result.id != claim.id:
+                        return result
+
+    def release(self, claim: Claim, deadline: float) -> None:
+        self._ask((*self._scripts.release, claim.session, address(claim), claim.id), deadline)
+
+    def read(self, key: str, deadline: float) -> list[Record]:
+        return self._read(key, WHOLE, deadline)
+
+    def ids(self, key: str, deadline: float) -> list[str]:
+        return [each.id for each in self._read(key, HEAD, deadline)]
+
+    def load(self, key: str, deadline: float) -> str | None:
+        copies = list(self._ask((*self._scripts.load, key), deadline).values())
+        token, sequence, value = newest = max(copies, key=lambda copy: (int(copy[0] or 0), int(copy[1] or 0)))
+        if any(copy != newest for copy in copies):  # or the next reader, with another majority, could miss it
+            self._ask((*self._scripts.store, key, "", sequence, value, token), deadline)
+        return None if value is None else str(value)
+
+    def store(self, guard: Claim, value: str, deadline: float) -> bool:
+        # Look first: a leftover record on one server would take a value that every later load then spreads.
+        if guard.id not in self.ids(guard.key, deadline):
+            return False
+        replies = self._ask((*self._scripts.store, guard.key, guard.id, next(self._sequence), value), deadline)
+        if 0 < (stored := sum(replies.values())) < self._majority:
+            raise Unavailable(f"only {stored} Redis servers took the value, and {self._majority} are needed")
+        return bool(stored)
+
+    def keys(self, kind: str, deadline: float) -> Collection[str]:
+        def scan(seat: Seat, command: Command) -> Any:
+            return panel.tell([seat], command, deadline).get(seat, ("0", []))
+
+        with self._panel() as panel:
+            seats = panel.ask(INFO, deadline)
+            return set[str]().union(*(self._scripts.keys(kind, partial(scan, seat)) for seat in seats))
+
+    def watch(self, topic: str, wake: Callable[[], None]) -> None:
+        for watcher in self._watchers:
+            watcher.watch(topic, wake)
+
+    def unwatch(self, topic: str) -> None:
+        for watcher in self._watchers:
+            watcher.unwatch(topic)
+
+    def diagnose(self, deadline: float) -> list[Finding]:
+        found = []
+        with self._panel() as panel:
+            replies = panel.ask(INFO, deadline)
+            for seat in panel.seats:
+                if seat.link and seat in replies:
+                    found += self._safeguards.findings(seat.link, parse_info(replies[seat]), 0)
+                else:
+                    found.append(Finding("server", str(seat.failure), "bring it back, before another fails"))
+        return found
+
+    def disconnect(self) -> None:
+        for watcher in self._watchers:
+            watcher.stop()
+        idle, self._idle = self._idle, []
+        for panel in idle:
+            panel.close()
+
+    def forked(self) -> None:
+        for watcher in self._watchers:
+            watcher.abandon()
+        self._start_watchers()
+        idle, self._idle = self._idle, []
+        for panel in idle:
+            for seat in panel.seats:
+                seat.drop()
+
+    def _vote(self, panel: Panel, claim: Claim, unless: str | None, deadline: float) -> Record | None:
+        proposal = (*self._scripts.claim, claim.session, address(claim), claim.id, claim.data, unless or "")
+        replies = panel.ask((*proposal, "", "proposal"), deadline, guarded=(*proposal, "1", "proposal"))
+        suggested = {seat: reply for seat, reply in replies.items() if type(reply) is int and reply > 0}
+        found = {seat: record(*reply) for seat, reply in replies.items() if type(reply) is list}
+        own = {seat: each.token for seat, each in found.items() if each.id == claim.id}
+        silent = len(self._servers) - len(replies)
+
+        # A token is kept only if a majority has it, since otherwise a larger one may have been granted since.
+        token = max(own.values(), default=0)
+        if not token or Counter(own.values())[token] < self._majority:
+            token = max(suggested.values()) if len(suggested) >= self._majority else 0
+        if token:
+            if (
+                sum(panel.ask((*self._scripts.seal, address(claim), claim.id, token), deadline).values())
+                < self._majority
+            ):
+                raise panel.shortfall("too few Redis servers kept the claim")
+            return Record(claim.id, token, claim.data, self.ttl)
+
+        panel.tell([*suggested, *own], (*self._scripts.release, claim.session, address(claim), claim.id), deadline)
+        answers = list(replies.values())
+        rivals = [each for each in found.values() if each.id != claim.id]
+        if answers.count(GONE) > self._spare:
+            raise SessionGone
+        if holders := self._standing(rivals, silent):
+            return holders[-1]
+        if any(count >= self._majority for count in Counter(each.id for each in rivals).values()):
+            return None  # between its two rounds
+        if None in answers and answers.count(None) + silent >= self._majority:
+            return None
+        if own or not all(each.token for each in rivals):
+            raise _Again  # a split vote: nobody has the key, so "busy" would be untrue
+        if guarded := [seat.link for seat, reply in replies.items() if reply == GUARDED and seat.link]:
+            raise not_yet(min(guarded, key=lambda link: link.guarded_until))
+        if GONE in answers:
+            raise panel.shortfall("too few Redis servers have the session until its next renewal")
+        raise _Again  # a release or a grant is halfway through the servers
+
+    def _read(self, key: str, last_byte: int, deadline: float) -> list[Record]:
+        replies = self._ask((*self._scripts.read, key, last_byte), deadline)
+        copies = [record(*each) for reply in replies.values() for each in reply]
+        return self._standing(copies, len(self._servers) - len(replies))
+
+    def _standing(self, copies: list[Record], silent: int) -> list[Record]:
+        """The sealed records that a majority may have, counting the silent servers for them. Oldest first."""
+        votes = Counter(each.id for each in copies)
+        sealed = {each.id: each for each in sorted(copies, key=lambda each: each.token) if each.token}
+        return [each for each in sealed.values() if votes[each.id] + silent >= self._majority]
+
+    def _repair(self, panel: Panel, claims: list[Claim], held: dict[Seat, set[str]], deadline: float) -> None:
+        """Copy claims to the servers that lack them, so that they survive the loss of another."""
+        stop = min(deadline, now() + self.ttl * _REPAIR_SHARE)
+        for claim in claims:
+            lacking = [seat for seat, ids in held.items() if claim.id not in ids]
+            if now() > stop or not claim.token or len(lacking) > self._spare:
+                continue
+            lacking = [seat for seat in lacking if seat.link and seat.link.guarded_until < now()]
+            panel.tell(
+                lacking,
+                (*self._scripts.claim, claim.session, address(claim), claim.id, claim.data, "", "", "1"),
+                deadline,
+            )
+            seal = (*self._scripts.seal, address(claim), claim.id, claim.token)
+            for seat, sealed in panel.tell(lacking, seal, deadline).items():
+                if sealed:
+                    held[seat].add(claim.id)
+
+    def _inspect(self, panel: Panel, deadline: float) -> None:
+        infos = {seat.server: parse_info(text) for seat, text in panel.ask(INFO, deadline).items()}
+        for server, info in infos.items():
+            self._safeguards.check_eviction(server, info)
+        runs = [info["run_id"] for info in infos.values()]
+        if len(set(runs)) < len(runs):
+            raise ConfigError("two hosts in the URL are the same Redis, which would vote twice: name each server once")
+
+    def _ask(self, command: Command, deadline: float) -> dict[Seat, Any]:
+        with self._panel() as panel:
+            return panel.ask(command, deadline)
+
+    @contextlib.contextmanager
+    def _panel(self) -> Iterator[Panel]:
+        idle = self._idle
+        try:
+            panel = idle.pop()
+        except IndexError:
+            panel = Panel(self._servers, self._admit)
+        reusable = False
+        try:
+            yield panel
+            reusable = True
+        except (LeaderlibError, SessionGone, NotYet):  # raised between rounds, with every link in step
+            reusable = True
+            raise
+        finally:
+            if reusable and idle is self._idle:
+                idle.append(panel)
+            else:
+                panel.close()
+
+    def _admit(self, server: Server, deadline: float) -> Link:
+        return self._safeguards.admit(server, "standalone", self._scripts, self.ttl, 0, deadline)
+
+    def _start_watchers(self) -> None:
+        self._watchers = [Watcher(self._scripts.prefix, partial(_fixed, server)) for server in self._servers]
+
+
+def _fixed(server: Server, deadline: float) -> Server:
+    return server
