@@ -62,10 +62,12 @@ class Pool:
 
     def run(self, script: str, deadline: float, *, urgent: bool = False, **parameters: object) -> list[Row]:
         """An `urgent` call does not wait its turn."""
-        turns, idle = self._turns, self._idle
-        if not urgent and not turns.acquire(timeout=max(deadline - now(), 0)):
-            raise self._rotation.unavailable(TimeoutError())
-        try:
+        call, idle = object(), self._idle
+        try:  # a set and not a semaphore, which Ctrl-C at the wrong moment would leave one short for good
+            with self._turn:
+                if not urgent and not self._turn.wait_for(lambda: len(self._calls) < _SIZE, deadline - now()):
+                    raise self._rotation.unavailable(TimeoutError())
+                self._calls.add(call)
             connection = self._take_idle() or self.connect(deadline)
             rows = self.run_on(connection, script, deadline, **parameters)
             idle.append(connection)
@@ -73,8 +75,9 @@ class Pool:
                 self._drain(idle)
             return rows
         finally:
-            if not urgent:
-                turns.release()
+            self._calls.discard(call)
+            with self._turn:
+                self._turn.notify()
 
     def run_on(self, connection: Connection, script: str, deadline: float, **parameters: object) -> list[Row]:
         """Closes the connection on any failure, since it may be inside a transaction or a reply."""
@@ -125,7 +128,8 @@ class Pool:
         while self._open:
             self._open.pop().forget()
         self._idle = []
-        self._turns = threading.Semaphore(_SIZE)
+        self._calls: set[object] = set()
+        self._turn = threading.Condition()
 
     def _dial(self, endpoint: Endpoint, deadline: float) -> Connection:
         try:

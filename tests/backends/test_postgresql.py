@@ -1,0 +1,275 @@
+import contextlib
+import hashlib
+import json
+import re
+import socket
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import quote
+
+import psycopg
+import pytest
+
+import leaderlib
+from leaderlib import ConfigError, Unavailable
+from leaderlib.backends.postgresql import SCHEMA
+from leaderlib.clock import now
+from leaderlib.contract import SessionGone
+from tests.conformance.test_contract import Client, soon
+from tests.servers.base import ROOT, free_port
+from tests.servers.certificates import Certificates
+from tests.servers.postgresql import PgBouncer, PostgreSQL, Standby, crash
+from tests.waiting import until
+
+pytestmark = pytest.mark.xdist_group("postgresql-own")
+
+PASSWORD = "s3cr@t/100%'x"
+RULES = [
+    "local all all trust",
+    "hostssl all certified all trust clientcert=verify-ca",
+    "host all certified all reject",
+    "host all app all scram-sha-256",
+    "host all,replication all all trust",
+]
+# Defaults that would break a backend which relied on the usual ones.
+HOSTILE = {"synchronous_commit": "off", "wal_writer_delay": "10s", "default_transaction_isolation": "serializable"}
+
+
+@pytest.fixture(scope="module")
+def certificates(tmp_path_factory):
+    return Certificates(tmp_path_factory.mktemp("certificates"))
+
+
+@pytest.fixture(scope="module")
+def server():
+    with PostgreSQL(host="127.0.0.1,::1", rules=RULES, settings=HOSTILE) as server:
+        yield server
+
+
+@pytest.fixture
+def client(server, namespace):
+    with contextlib.ExitStack() as stack:
+
+        def make(url=server.url):
+            made = Client(url, namespace)
+            stack.callback(made.backend.disconnect)
+            return made
+
+        yield make
+
+
+def refusal(coordinator, error=ConfigError):
+    """The whole traceback of a lock that must fail."""
+    with pytest.raises(error) as caught, coordinator.lock("x"):
+        pass
+    return "".join(traceback.format_exception(caught.value))
+
+
+def blocked(server):
+    return server.sql("SELECT 1 FROM pg_locks WHERE NOT granted")
+
+
+def test_the_stored_layout(server, connect_to, namespace):
+    with connect_to(server.url).lock("orders/42") as lease:
+        query = "SELECT hash, seat, key, token, id, data FROM leaderlib_claims WHERE namespace = %s"
+        ((*row, claim, data),) = server.sql(query, [namespace])
+    digest = hashlib.sha256(f"{namespace}/lock/orders%2F42".encode()).hexdigest()[:40]
+    assert row == [digest, "", "lock/orders%2F42", lease.token]
+    assert json.loads(data)["id"] == claim
+
+
+def test_many_clients_may_create_the_tables_at_once(server, client):
+    server.sql("CREATE SCHEMA first_use")
+    start = threading.Barrier(8)
+
+    def contend(_):
+        start.wait()
+        each = client(f"{server.url}?schema=first_use")
+        return each.claim(each.new("lock/x")).id
+
+    with ThreadPoolExecutor(8) as pool:
+        assert len(set(pool.map(contend, range(8)))) == 1
+
+
+def test_the_documented_sql_gives_enough_rights_and_no_secret_leaks(server, connect_to, client, caplog):
+    server.sql("CREATE DATABASE narrow")
+    server.sql(f"CREATE ROLE app LOGIN PASSWORD $${PASSWORD}$$")
+    url = f"postgresql+psycopg2://app:{quote(PASSWORD, safe='')}@[::1]:{server.port}/narrow"
+    with caplog.at_level(1):
+        texts = [refusal(connect_to(each)) for each in (url, url.replace("app:", "app:wrong"), url + "er")]
+        for text, cure in zip(texts, ["run the SQL in docs", "check user:password@", "create it"], strict=True):
+            assert cure in text
+        documented = re.search("```sql\n(.*?)```", (ROOT / "docs/backends/postgresql.md").read_text(), re.DOTALL)[1]
+        assert SCHEMA in documented
+        server.sql(documented, database="narrow")
+        with (coordinator := connect_to(url)).lock("x") as lease:
+            texts.append(repr([coordinator, lease]))
+        a = client(url)
+        held = a.take("lock/x")
+        assert all(a.backend.store(held, value, soon()) for value in "12")
+        assert held.id in a.backend.renew(a.session, [held], soon())
+        assert [finding.cure for finding in a.backend.diagnose(soon())] == [""] * 4
+    assert "s3cr" not in caplog.text + "".join(texts)
+
+
+def test_tls_verifies_both_sides(server, certificates, connect_to):
+    def present(role):
+        files = {"cert": f"{role}_cert", "key": f"{role}_key", "ca": "ca"}
+        for setting, file in files.items():
+            server.sql(f"ALTER SYSTEM SET ssl_{setting}_file = '{server.install(getattr(certificates, file))}'")
+        server.sql("ALTER SYSTEM SET ssl = on")
+        server.sql("SELECT pg_reload_conf()")
+        until(lambda: role in server.sql("SHOW ssl_cert_file")[0][0])
+
+    certificates.client_key.chmod(0o600)
+    server.sql("CREATE ROLE certified LOGIN SUPERUSER")
+    url = server.url.replace("postgres@", "certified@")
+    assert "does not support SSL" in refusal(connect_to(f"{url}?{certificates.query}"))
+    present("misnamed")
+    assert "does not match host name" in refusal(connect_to(f"{url}?{certificates.query}"))
+    present("server")
+    assert "with ?ca=" in refusal(connect_to(f"{url}?ca={certificates.other_ca}"))
+    assert "with ?cert=&key=" in refusal(connect_to(f"{url}?ca={certificates.ca}"))
+    assert "pg_hba.conf" in refusal(connect_to(f"{url}?sslmode=disable"))
+    with connect_to(f"{url}?{certificates.query}").lock("x"):
+        pass
+
+
+def test_libpq_options_are_passed_on_and_checked(server, connect_to):
+    url = f"postgresql://postgres@/postgres?host={server.folder}&port={server.port}&application_name=a"
+    with connect_to(url).lock("x"):
+        assert server.sql("SELECT 1 FROM pg_stat_activity WHERE application_name = 'a' AND client_addr IS NULL")
+    assert "correct the URL's options" in refusal(connect_to(f"{server.url}?sslmode=maybe"))
+    for rest in "a/db?sslmod=require", "a/db?ca=ca.pem&sslmode=prefer", "a/db?schema=a;b", "/db":
+        with pytest.raises(ConfigError):
+            leaderlib.connect(f"postgresql://{rest}")
+
+
+def test_a_standby_is_refused_or_passed_over_like_a_dead_or_silent_host(server, connect_to, client):
+    with Standby(server) as standby, socket.create_server(("127.0.0.1", 0)) as silent:
+        assert "is a standby" in refusal(connect_to(standby.url))
+        ports = free_port(), silent.getsockname()[1], standby.port, server.port
+        hosts = ",".join(f"127.0.0.1:{port}" for port in ports)
+        with connect_to(f"postgresql://postgres@{hosts}/postgres", connect_timeout=20).lock("x"):
+            until(lambda: server.sql("SELECT 1 FROM pg_stat_replication"))
+        assert [finding.check for finding in client().backend.diagnose(soon()) if finding.cure] == ["replication"]
+    until(lambda: not server.sql("SELECT 1 FROM pg_stat_replication"))
+
+
+def test_an_outage_names_the_endpoints_and_the_cause(connect_to):
+    a, b = (f"127.0.0.1:{free_port()}" for _ in range(2))
+    text = refusal(connect_to(f"postgresql://{a},{b}/db", connect_timeout=0.5), Unavailable)
+    assert f"cannot reach PostgreSQL at {a}, {b} (connection refused)" in text
+
+
+def test_a_crash_forgets_no_grant_and_repeats_no_token(server, client):
+    a = client()
+    held = a.take("lock/x")
+    last = a.take("lock/y")
+    a.backend.release(last, soon())
+    woken = threading.Event()
+    a.backend.watch("lock/x", woken.set)
+    assert woken.wait(10)
+    crash(server.server)
+    woken.clear()
+    server.server.start()
+    server.wait()
+    assert woken.wait(10)
+    b = client()
+    assert b.claim(b.new("lock/x")).id == held.id
+    assert b.take("lock/y").token > last.token
+
+
+def test_a_client_that_hears_no_reply_times_out_and_holds_no_row_lock(server, client):
+    b = client()
+    with server.proxied() as (url, proxy):
+        a = client(url)
+        claim = a.new("lock/x")
+        proxy.hold("replies")
+        with pytest.raises(Unavailable, match="no answer in time"):
+            a.backend.claim(claim, None, now() + 0.3)
+        until(lambda: b.ids("lock/x") == [claim.id])
+        b.backend.close(a.session, soon())
+        b.take("lock/x")
+
+
+def test_a_takeover_yields_to_a_renewal_that_is_committing(server, client):
+    a, b = client(), client()
+    held = a.take("lock/x")
+    expire = "UPDATE leaderlib_sessions SET expires = clock_timestamp() + %s::interval WHERE id = %s"
+    server.sql(expire, ["-1s", a.session])
+    with ThreadPoolExecutor() as pool, psycopg.connect(server.url) as renewal:
+        renewal.execute(expire, ["20s", a.session])
+        takeover = pool.submit(b.claim, b.new("lock/x"))
+        until(lambda: blocked(server) or takeover.done())
+        renewal.commit()
+        assert takeover.result().id == held.id
+
+
+def test_an_expired_session_can_neither_renew_nor_claim_nor_store(server, client):
+    a = client()
+    held = a.take("lock/x")
+    server.sql("UPDATE leaderlib_sessions SET expires = clock_timestamp() WHERE id = %s", [a.session])
+    assert not a.backend.store(held, "1", soon())
+    with pytest.raises(SessionGone):
+        a.claim(a.new("lock/y"))
+    with pytest.raises(SessionGone):
+        a.backend.renew(a.session, [held], soon())
+
+
+def test_a_slow_claim_cannot_win_with_a_token_that_was_overtaken(server, client):
+    slow, rival = client(), client()
+    # The trigger runs after the token is drawn and before the row is inserted.
+    server.sql(f"""
+        CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(1); RETURN new; END';
+        CREATE TRIGGER dawdle BEFORE INSERT ON leaderlib_claims FOR EACH ROW WHEN (new.session = '{slow.session}')
+        EXECUTE FUNCTION dawdle()""")
+    with ThreadPoolExecutor() as pool:
+        late = pool.submit(slow.take, "lock/x")
+        until(lambda: server.sql("SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'") or late.done())
+        rival.claim(brief := rival.new("lock/x"))
+        rival.backend.release(brief, soon())
+        assert late.result().token > brief.token
+
+
+def test_requests_behind_a_table_lock_do_not_pile_up(server, client):
+    a = client()
+    with psycopg.connect(server.url) as operator:
+        operator.execute("LOCK leaderlib_claims")
+        with pytest.raises(Unavailable):
+            a.backend.read("lock/x", now() + 0.1)
+        until(lambda: not blocked(server))
+
+
+def test_the_holder_learns_that_an_operator_deleted_its_row(server, connect_to, namespace):
+    lease = connect_to(server.url, ttl=3).elector("x").acquire()
+    server.sql("DELETE FROM leaderlib_claims WHERE namespace = %s", [namespace])
+    assert lease.wait_for_stop(10)
+
+
+def test_many_names_and_dead_sessions_leave_nothing(server, connect_to, client, namespace):
+    dead = client()
+    dead.take("lock/dead")
+    server.sql("UPDATE leaderlib_sessions SET expires = clock_timestamp()")
+    with connect_to(f"{server.url}?application_name={namespace}") as coordinator:
+        for number in range(200):
+            with coordinator.lock(str(number)):
+                pass
+    until(lambda: not server.sql("SELECT id FROM leaderlib_sessions UNION SELECT id FROM leaderlib_claims"))
+    until(lambda: not server.sql("SELECT 1 FROM pg_stat_activity WHERE application_name = %s", [namespace]))
+
+
+def test_behind_a_pooler_a_waiter_wakes_however_brief_the_claim_that_it_saw(client):
+    with PgBouncer() as pooler:
+        a, b = client(pooler.url), client(pooler.url)
+        woken = threading.Event()
+        b.backend.watch("lock/x", woken.set)
+        assert woken.wait(10)
+        for _ in range(20):
+            held = a.take("lock/x")
+            assert b.claim(b.new("lock/x")).id == held.id
+            woken.clear()
+            a.backend.release(held, soon())
+            assert woken.wait(10)
+        assert "poll" in b.backend.diagnose(soon())[-1].result
