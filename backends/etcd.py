@@ -23,6 +23,7 @@ from .streams import CONNECT_TIMEOUT, SILENCE, Stream, Streams
 _NEEDS_LEADER = "Grpc-Metadata-hasleader: true\r\n"
 _OPERATIONS = 64  # in one transaction; etcd allows 128 by default
 _STALE_LOGIN = ("invalid auth token", "revision of auth store is old", "user name is empty")
+_dump = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
 
 
 class EtcdBackend(Backend):
@@ -86,20 +87,27 @@ class EtcdBackend(Backend):
             return
 
     def claim(self, claim: Claim, unless: str | None, deadline: float) -> Record | None:
-        key = _encode(self._path(claim))
-        absent = [{"key": key, "target": "CREATE"}]  # equal to 0
+        key = {"key": _encode(self._path(claim))}  # as a comparison, this says "its version is 0": it is absent
+        put = {"request_put": {**key, "value": _encode(claim.data), "lease": claim.session}}
+        transaction: dict[str, list[Any]] = {"compare": [key], "success": [put]}
         if unless and not claim.shared:
-            absent.append({"key": _encode(f"/{self.namespace}/{unless}/claim"), "target": "CREATE"})
-        put = {"request_put": {"key": key, "value": _encode(claim.data), "lease": claim.session}}
-        transaction = {"compare": absent, "success": [put], "failure": [{"request_range": {"key": key}}]}
+            # This is the uncontended path, where the gateway would spend time on a branch that is seldom taken.
+            transaction["compare"].append({"key": _encode(f"/{self.namespace}/{unless}/claim")})
+        else:
+            transaction["failure"] = [{"request_range": key}]
         outcome = self._call("kv/txn", transaction, deadline)
         if outcome.get("succeeded"):
             return Record(claim.id, int(outcome["header"]["revision"]), claim.data)
-        return next(iter(_records(outcome["responses"][0]["response_range"])), None)
+        if "responses" in outcome:
+            found = outcome["responses"][0]["response_range"]
+        else:
+            found = self._call("kv/range", key, deadline)
+        return next(iter(_records(found)), None)
 
     def release(self, claim: Claim, deadline: float) -> None:
-        delete = {"request_delete_range": {"key": _encode(self._path(claim))}}
-        self._call("kv/txn", {"compare": self._stands(claim), "success": [delete]}, deadline)
+        key = _encode(self._path(claim))
+        delete = {"request_delete_range": {"key": key}}
+        self._call("kv/txn", {"compare": _stands(key, claim), "success": [delete]}, deadline)
 
     def read(self, key: str, deadline: float) -> list[Record]:
         return _records(self._call("kv/range", _prefix(f"/{self.namespace}/{key}/claim"), deadline))
@@ -110,7 +118,8 @@ class EtcdBackend(Backend):
 
     def store(self, guard: Claim, value: str, deadline: float) -> bool:
         put = {"request_put": {"key": _encode(f"/{self.namespace}/{guard.key}/value"), "value": _encode(value)}}
-        return bool(self._call("kv/txn", {"compare": self._stands(guard), "success": [put]}, deadline).get("succeeded"))
+        transaction = {"compare": _stands(_encode(self._path(guard)), guard), "success": [put]}
+        return bool(self._call("kv/txn", transaction, deadline).get("succeeded"))
 
     def keys(self, kind: str, deadline: float) -> Collection[str]:
         found = self._call("kv/range", _prefix(f"/{self.namespace}/{kind}/") | {"keys_only": True}, deadline)
@@ -148,14 +157,6 @@ class EtcdBackend(Backend):
         path = f"/{self.namespace}/{claim.key}/claim"
         return f"{path}/{claim.id}" if claim.shared else path
 
-    def _stands(self, claim: Claim) -> list[dict[str, str]]:
-        """Comparisons that hold only for this claim's record."""
-        value = {"key": _encode(self._path(claim)), "target": "VALUE"}
-        if claim.data:
-            return [value | {"value": _encode(claim.data)}]
-        after, before = (_encode(f'{{"id":"{claim.id}{end}') for end in '"#')  # all that starts with this id
-        return [value | {"result": "GREATER", "value": after}, value | {"result": "LESS", "value": before}]
-
     def _follow(self, stream: Stream) -> None:
         """Watches from the present revision, which no compaction can have removed."""
         match stream.topic.split("/") if stream.topic else ():
@@ -180,7 +181,7 @@ class EtcdBackend(Backend):
                 stream.changed(*{topic for event in result.get("events", ()) for topic in _topics(event["kv"])})
 
     def _call(self, path: str, request: object, deadline: float, *, urgent: bool = False) -> Any:
-        body = json.dumps(request)
+        body = _dump(request)
         headers = self._headers or self._log_in("", deadline)
         reply = self._http.request("POST", f"/v3/{path}", headers, body, deadline, urgent=urgent)
         if reply.status != 200 and self._url.username and any(text in reply.text for text in _STALE_LOGIN):
@@ -207,7 +208,7 @@ class EtcdBackend(Backend):
     def _parse(self, reply: Reply) -> Any:
         if reply.status != 200 or not reply.body.startswith(b"{") or reply.body.startswith(b'{"error"'):
             raise self._error(reply)
-        return json.loads(reply.body)
+        return json.loads(reply.body.decode())
 
     def _error(self, reply: Reply) -> Exception:
         text, etcd = reply.text, f"etcd at {reply.endpoint}"
@@ -244,6 +245,15 @@ def _decode(text: str) -> str:
 
 def _prefix(path: str) -> dict[str, Any]:
     return {"key": _encode(path), "range_end": _encode(path[:-1] + chr(ord(path[-1]) + 1))}
+
+
+def _stands(key: str, claim: Claim) -> list[dict[str, str]]:
+    """Comparisons that hold only while `key` has this claim's record."""
+    value = {"key": key, "target": "VALUE"}
+    if claim.data:
+        return [value | {"value": _encode(claim.data)}]
+    after, before = (_encode(f'{{"id":"{claim.id}{end}') for end in '"#')  # between lies all that has this id
+    return [value | {"result": "GREATER", "value": after}, value | {"result": "LESS", "value": before}]
 
 
 def _records(found: Any) -> list[Record]:

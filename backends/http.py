@@ -133,6 +133,9 @@ class HttpClient:
                 untried -= 1
                 if not untried or connection.aborted or isinstance(failure, ConfigError):
                     raise failure from error
+            except BaseException:
+                self._close(connection)
+                raise
             else:
                 return connection
 
@@ -164,10 +167,11 @@ class HttpClient:
             self._leave(connection.endpoint)
         if isinstance(error, ssl.SSLError) and (problem := _tls_problem(error)):
             return ConfigError(f"{self._service} at {connection.endpoint} {problem}")
-        hint = (
-            "; if it expects TLS, so must the URL" if isinstance(error, ConnectionResetError) and not self.tls else ""
-        )
-        return Unavailable(f"cannot reach {self.name} ({_reason(error)}{hint})")
+        reason = _reason(error)
+        # etcd hangs up without a word on a client that is wrong about TLS, but so does any server that is stopping.
+        if isinstance(error, ssl.SSLEOFError if self.tls else ConnectionResetError):
+            reason += "; if this lasts, check whether it uses TLS"
+        return Unavailable(f"cannot reach {self.name} ({reason})")
 
 
 def tls_from(url: Url) -> Callable[[], ssl.SSLContext]:
@@ -186,6 +190,8 @@ def header(name: str, secret: str) -> str:
 def _reason(error: OSError) -> str:
     if isinstance(error, TimeoutError):
         return "no answer in time"
+    if isinstance(error, ssl.SSLEOFError):
+        return "the server closed the connection"
     text = error.strerror or str(error)
     return text[:1].lower() + text[1:]
 

@@ -1,6 +1,7 @@
 """Consul: one server on loopback, or the command for each server of a cluster."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import urllib3
@@ -22,6 +23,7 @@ def command(name, folder, client, *, gossip, rpc_port, peers=(), scheme="http", 
         "client_addr": client.host,
         "ports": {"http": -1, "dns": -1, "serf_wan": -1, "serf_lan": gossip.port, "server": rpc_port},
         "performance": {"raft_multiplier": 1},
+        "autopilot": {"server_stabilization_time": "1s"},
         "disable_update_check": True,
     } | (config or {})
     settings["ports"][scheme] = client.port
@@ -31,24 +33,28 @@ def command(name, folder, client, *, gossip, rpc_port, peers=(), scheme="http", 
 
 
 class Consul(Service):
-    """With `tls`, a Certificates, it demands a client certificate. Only a `durable` one keeps its data on disk."""
+    """With `tls`, a Certificates, it demands a client certificate and shows the one named by `shows`.
+
+    A single server keeps its data on disk only if it is `durable`.
+    """
 
     ttl = 10
     root_token = "5b0e3c0a-6f0b-4d6e-9d55-0c2f0d6f7a11"
 
-    def __init__(self, *, members=1, host="127.0.0.1", tls=None, acl=False, durable=False):
+    def __init__(self, *, members=1, host="127.0.0.1", tls=None, shows="server", acl=False, durable=False, **config):
         super().__init__()
         self.flags = [] if durable or members > 1 else ["-dev", "-log-level=info", "-grpc-port=-1"]
         self.scheme = "https" if tls else "http"
         self.endpoints = [Endpoint(host, free_port()) for _ in range(members)]
         self.hosts = ",".join(map(str, self.endpoints))
         self.url = f"consuls://{self.hosts}?{tls.query}" if tls else f"consul://{self.hosts}"
-        self.config = {"connect": {"enabled": False}}
+        self.config = {"connect": {"enabled": False}, **config}
         files = {}
         if tls:
-            self.config |= {"ca_file": str(tls.ca), "cert_file": str(tls.server_cert), "key_file": str(tls.server_key)}
-            self.config["verify_incoming_https"] = True
+            self.config |= {f"{part}_file": str(getattr(tls, f"{shows}_{part}")) for part in ("cert", "key")}
+            self.config |= {"ca_file": str(tls.ca), "verify_incoming_https": True}
             files = {"ca_certs": tls.ca, "cert_file": tls.client_cert, "key_file": tls.client_key}
+            files["assert_hostname"] = False
         if acl:
             tokens = {"master": self.root_token, "agent": self.root_token}
             self.config["acl"] = {"enabled": True, "default_policy": "deny", "tokens": tokens}
@@ -66,8 +72,15 @@ class Consul(Service):
         self.wait()
 
     def wait(self):
-        """A session needs its agent's node to be in the catalog."""
-        self.daemons[0].wait_until(lambda: len(self.api("GET", "catalog/nodes?consistent")) == len(self.endpoints))
+        """Until every server votes, and has its node in the catalog, which a session needs."""
+
+        def ready(member):
+            servers = self.api("GET", "operator/raft/configuration", member=member)["Servers"]
+            nodes = self.api("GET", "catalog/nodes?consistent", member=member)
+            return sum(server["Voter"] for server in servers) == len(nodes) == len(self.endpoints)
+
+        for member, daemon in enumerate(self.daemons):
+            daemon.wait_until(partial(ready, member))
 
     def api(self, method, path, body=None, *, member=0):
         """The reply to an operator's request, or None if there is no such thing."""

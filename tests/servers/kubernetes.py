@@ -7,6 +7,8 @@ import re
 import subprocess
 import uuid
 
+import trustme
+
 from tests.servers.base import ROOT, Service, free_port, program
 from tests.servers.certificates import Certificates
 from tests.servers.etcd import Etcd
@@ -21,6 +23,8 @@ class Kubernetes(Service):
         self.etcd.folder, self.etcd.daemons = self.folder, self.daemons
         self.etcd.start()
         self.tls = tls = Certificates(self.folder / "tls")
+        self.clients = trustme.CA()
+        self.clients.cert_pem.write_to_path(self.folder / "clients.pem")
         self.port = free_port()
         admin = uuid.uuid4().hex
         (self.folder / "tokens.csv").write_text(f"{admin},admin,admin,system:masters\n")
@@ -35,7 +39,7 @@ class Kubernetes(Service):
                 f"--secure-port={self.port}",
                 f"--tls-cert-file={tls.server_cert}",
                 f"--tls-private-key-file={tls.server_key}",
-                f"--client-ca-file={tls.ca}",
+                f"--client-ca-file={self.folder}/clients.pem",
                 f"--token-auth-file={self.folder}/tokens.csv",
                 "--authorization-mode=RBAC",
                 "--service-account-issuer=https://kubernetes.invalid",
@@ -74,6 +78,11 @@ class Kubernetes(Service):
         path = self.folder / f"kubeconfig-{uuid.uuid4().hex}"
         path.write_text(json.dumps(config))
         return path
+
+    def client_certificate(self, user):
+        """The PEM text of a certificate and of its key."""
+        issued = self.clients.issue_cert("app.invalid", common_name=user)
+        return issued.cert_chain_pems[0].bytes(), issued.private_key_pem.bytes()
 
     def kubectl(self, *arguments, input=""):
         """The output of an administrator's command."""

@@ -1,0 +1,242 @@
+"""What the backends that speak HTTP promise alike. Each one's test file inherits these tests."""
+
+import contextlib
+import logging
+import signal
+import socket
+import threading
+import traceback
+
+import pytest
+
+import leaderlib
+from leaderlib.clock import now
+from leaderlib.schemes import backend_for
+from leaderlib.url import Url
+from tests.servers.base import free_port
+from tests.servers.proxy import Proxy
+from tests.waiting import until
+
+
+def refusal(url, *secrets, namespace="leaderlib"):
+    """The text of the ConfigError that a lock raises, which must come without retries and give nothing away."""
+    started = now()
+    with (
+        leaderlib.connect(url, namespace=namespace, connect_timeout=60) as coordinator,
+        pytest.raises(leaderlib.ConfigError) as caught,
+        coordinator.lock("job"),
+    ):
+        pass
+    assert now() - started < 30
+    shown = "".join(traceback.format_exception(caught.value)) + repr(caught.value) + repr(coordinator)
+    assert not [secret for secret in secrets if secret in shown]
+    return str(caught.value)
+
+
+def outlives(lease, renewals=2):
+    """Wait until the lease has been renewed that often."""
+    for _ in range(renewals):
+        end = now() + lease.remaining
+        until(lambda end=end: lease.check() or now() + lease.remaining > end + 0.05)
+
+
+@contextlib.contextmanager
+def bare(url, namespace, ttl=30):
+    """A backend with no core above it, so that no slow re-read can stand in for a watch."""
+    backend = backend_for(Url(url))
+    backend.bind(namespace, ttl)
+    try:
+        yield backend
+    finally:
+        backend.disconnect()
+
+
+def watching(backend, topic):
+    """An event that is set by each change after this call."""
+    woken = threading.Event()
+    backend.watch(topic, woken.set)
+    assert woken.wait(20)
+    woken.clear()
+    return woken
+
+
+def watch_threads():
+    return sum(thread.name == "leaderlib-watch" for thread in threading.enumerate())
+
+
+class AnyServer:
+    """Needs the fixtures `server`, and `stored`: a function that lists what is kept for the test's namespace."""
+
+    def test_proxy_variables_are_ignored(self, server, connect_to, monkeypatch):
+        for variable in "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "http_proxy", "https_proxy":
+            monkeypatch.setenv(variable, f"http://127.0.0.1:{free_port()}")
+        for variable in "NO_PROXY", "no_proxy":
+            monkeypatch.delenv(variable, raising=False)
+        with connect_to(server.url).lock("job") as lease:
+            assert lease.valid
+
+    def test_a_connection_that_was_closed_while_idle_costs_no_error(self, server, namespace):
+        with server.proxied() as (url, proxy), bare(url, namespace) as backend:
+            backend.read("lock/job", now() + 20)
+            proxy.reset()
+            assert backend.read("lock/job", now() + 20) == []
+
+    def test_many_names_leave_nothing_behind(self, server, connect_to, stored):
+        coordinator = connect_to(server.url)
+        for number in range(100):
+            with coordinator.lock(f"orders/{number}"):
+                pass
+        assert stored() == []
+
+    def test_hundreds_of_leases_are_renewed_together(self, server, connect_to):
+        coordinator = connect_to(server.url, ttl=self.busy_ttl)
+        leases = [coordinator.elector(f"job-{number}").try_acquire() for number in range(self.many)]
+        outlives(leases[-1])
+        assert all(lease.valid for lease in leases)
+
+    def test_a_watch_comes_back_after_its_connection_breaks(self, server, connect_to, namespace):
+        with server.proxied() as (url, proxy), bare(url, namespace) as backend:
+            woken = watching(backend, "lock/job")
+            proxy.reset()
+            assert woken.wait(20)
+            woken.clear()
+            with connect_to(server.url).lock("job"):
+                assert woken.wait(20)
+
+    def test_a_watch_is_not_woken_by_renewals_or_other_names(self, server, connect_to, namespace):
+        coordinator, wakes = connect_to(server.url, ttl=3), []
+        with bare(server.url, namespace) as backend, coordinator.lock("job") as lease:
+            backend.watch("lock/job", lambda: wakes.append(now()))
+            until(lambda: wakes)
+            for _ in range(20):
+                with coordinator.lock("job2"):
+                    pass
+            outlives(lease, 3)
+            assert len(wakes) <= 2
+
+    def test_a_thousand_watches_share_a_few_connections_and_give_them_back(self, server, namespace):
+        before, woken = watch_threads(), set()
+        topics = {f"lock/{number}" for number in range(1000)}
+        with server.proxied() as (url, proxy), bare(url, namespace) as backend:
+            for topic in topics:
+                backend.watch(topic, lambda topic=topic: woken.add(topic))
+            until(lambda: woken == topics)
+            assert proxy.connections <= 9
+            for topic in topics:
+                backend.unwatch(topic)
+            until(lambda: watch_threads() <= before)
+            backend.disconnect()
+            until(lambda: proxy.connections == 0)
+
+    def test_a_renewal_does_not_queue_behind_other_calls(self, server, namespace):
+        def read():
+            with contextlib.suppress(leaderlib.Unavailable):
+                backend.load("lock/job", now() + 60)
+
+        with server.proxied() as (url, proxy), bare(url, namespace) as backend:
+            session = backend.open(now() + 20).session
+            proxy.hold("replies")
+            readers = [threading.Thread(target=read) for _ in range(40)]
+            for reader in readers:
+                reader.start()
+            until(lambda: proxy.connections == 16)
+            renewal = threading.Thread(target=backend.renew, args=(session, [], now() + 60))
+            renewal.start()
+            until(lambda: proxy.connections == 17)
+            proxy.heal()
+            for thread in renewal, *readers:
+                thread.join()
+
+    def test_the_log_never_shows_a_session(self, server, caplog, namespace):
+        caplog.set_level(logging.DEBUG, "leaderlib")
+        with server.proxied() as (url, proxy), bare(url, namespace) as backend:
+            session = backend.open(now() + 20).session
+            proxy.hold()
+            with pytest.raises(leaderlib.Unavailable) as caught:
+                backend.renew(session, [], now() + 0.1)
+        assert session not in caplog.text + "".join(traceback.format_exception(caught.value))
+
+
+class SeveralEndpoints(AnyServer):
+    """Also needs `scheme`, and `kind` and `durable`, which make a server and one that keeps its data."""
+
+    busy_ttl, many = 6, 300
+
+    def test_an_outage_names_every_endpoint(self, connect_to):
+        hosts = [f"127.0.0.1:{free_port()}" for _ in range(2)]
+        coordinator = connect_to(f"{self.scheme}://{','.join(hosts)}", connect_timeout=0.5)
+        with pytest.raises(leaderlib.Unavailable) as caught, coordinator.lock("job"):
+            pass
+        assert f"at {', '.join(hosts)} (connection refused)" in str(caught.value)
+
+    def test_a_first_endpoint_that_is_down_is_passed_over(self, server, connect_to):
+        url = f"{self.scheme}://127.0.0.1:{free_port()},localhost:{server.endpoints[0].port}"
+        with connect_to(url).lock("job") as lease:
+            assert lease.valid
+
+    def test_a_first_endpoint_that_never_answers_is_passed_over(self, server, connect_to):
+        with socket.create_server(("127.0.0.1", 0)) as silent:
+            url = f"{self.scheme}://127.0.0.1:{silent.getsockname()[1]},{server.hosts}"
+            with connect_to(url).lock("job") as lease:
+                assert lease.valid
+
+    def test_a_holder_and_its_watches_leave_an_endpoint_that_falls_silent(self, server, namespace):
+        def read():
+            with contextlib.suppress(leaderlib.Unavailable):
+                backend.read("lock/job", now() + 0.5)
+
+        with Proxy() as proxy:
+            first = f"127.0.0.1:{proxy.route(server.endpoints[0].port)}"
+            with bare(f"{self.scheme}://{first},{server.hosts}", namespace) as backend:
+                woken = watching(backend, "lock/job")
+                proxy.hold()
+                readers = [threading.Thread(target=read) for _ in range(4)]  # an even number: none may move back
+                for reader in readers:
+                    reader.start()
+                for reader in readers:
+                    reader.join()
+                assert backend.read("lock/job", now() + 10) == []
+                assert woken.wait(10)
+
+    def test_an_ipv6_address_works(self, connect_to):
+        with self.kind(host="::1") as server, connect_to(server.url) as coordinator, coordinator.lock("job") as lease:
+            assert lease.valid
+
+    def test_tls_checks_both_ends(self, server, certificates, connect_to):
+        tls = certificates
+        client = f"cert={tls.client_cert}&key={tls.client_key}"
+        with self.kind(tls=tls) as secure:
+            with connect_to(secure.url) as coordinator, coordinator.lock("job") as lease:
+                assert lease.valid
+            base = f"{self.scheme}s://{secure.hosts}"
+            assert "give the CA" in refusal(f"{base}?ca={tls.other_ca}&{client}")
+            assert "give a client certificate" in refusal(f"{base}?ca={tls.ca}")
+            for mistaken in f"{self.scheme}s://{server.hosts}?{tls.query}", f"{self.scheme}://{secure.hosts}":
+                with pytest.raises(leaderlib.LeaderlibError, match="TLS"):
+                    connect_to(mistaken, connect_timeout=2).elector("job").try_acquire()
+
+    def test_a_certificate_for_another_host_is_refused(self, certificates):
+        with self.kind(tls=certificates, shows="misnamed") as server:
+            assert "use a host name that it lists" in refusal(server.url)
+
+    @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+    def test_the_loss_of_any_one_of_three_servers_costs_no_lease(self, connect_to, fault):
+        with self.kind(members=3) as cluster, connect_to(cluster.url) as coordinator, coordinator.lock("job") as lease:
+            for daemon in cluster.daemons:  # so one was the client's endpoint, and one the cluster's leader
+                daemon.signal(fault)
+                outlives(lease, 1)
+                daemon.kill()
+                daemon.start()
+                cluster.wait()
+            assert connect_to(cluster.url).elector("job").leader().token == lease.token
+
+    def test_a_restart_with_data_keeps_the_holder_and_the_order_of_tokens(self, connect_to):
+        with self.durable() as server, connect_to(server.url, ttl=45) as coordinator:
+            with coordinator.lock("job") as first:
+                server.daemons[0].kill()
+                server.daemons[0].start()
+                server.wait()
+                outlives(first, 1)
+                assert connect_to(server.url).elector("job").try_acquire() is None
+            with coordinator.lock("job") as second:
+                assert second.token > first.token

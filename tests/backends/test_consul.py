@@ -1,0 +1,182 @@
+import base64
+import json
+import logging
+import re
+from functools import partial
+
+import pytest
+
+import leaderlib
+from leaderlib.clock import now
+from leaderlib.contract import Claim
+from tests.backends.over_http import SeveralEndpoints, bare, outlives, refusal, watching
+from tests.servers.base import ROOT
+from tests.servers.certificates import Certificates
+from tests.servers.consul import Consul
+from tests.waiting import until
+
+pytestmark = pytest.mark.xdist_group("consul-own")
+
+
+@pytest.fixture(scope="module")
+def server():
+    with Consul(session_ttl_min="2s") as consul:
+        yield consul
+
+
+@pytest.fixture(scope="module")
+def guarded():
+    with Consul(acl=True) as consul:
+        yield consul
+
+
+@pytest.fixture(autouse=True)
+def no_ambient_token(monkeypatch):
+    monkeypatch.delenv("CONSUL_HTTP_TOKEN", raising=False)
+
+
+@pytest.fixture
+def token(guarded, namespace):
+    """A token with the policy in the docs, for this test's namespace."""
+    rules = re.search(r"```hcl\n(.*?)```", (ROOT / "docs/backends/consul.md").read_text(), re.DOTALL)[1]
+    policy = guarded.api("PUT", "acl/policy", {"Name": namespace, "Rules": rules.replace("leaderlib", namespace)})
+    return guarded.api("PUT", "acl/token", {"Policies": [{"ID": policy["ID"]}]})["SecretID"]
+
+
+@pytest.fixture
+def certificates(tmp_path):
+    return Certificates(tmp_path)
+
+
+@pytest.fixture
+def stored(server, namespace):
+    return lambda: server.api("GET", f"kv/{namespace}/?keys") or []
+
+
+class TestConsul(SeveralEndpoints):
+    kind, scheme = Consul, "consul"
+    durable = staticmethod(partial(Consul, durable=True))
+
+
+def test_the_stored_layout_is_pinned(server, namespace, connect_to, stored):
+    with connect_to(server.url, identity="me").lock("a/b") as lease:
+        [entry] = server.api("GET", f"kv/{namespace}/?recurse")
+        assert (entry["Key"], entry["CreateIndex"]) == (f"{namespace}/lock/a%2Fb/claim", lease.token)
+        assert json.loads(base64.b64decode(entry["Value"]))["identity"] == "me"
+        [session] = server.api("GET", f"session/info/{entry['Session']}")
+        assert (session["TTL"], session["LockDelay"], session["Behavior"]) == ("15s", 15e9, "delete")
+        assert not session["NodeChecks"]
+    with bare(server.url, namespace) as backend:
+        session = backend.open(now() + 20).session
+        backend.claim(Claim(session, "queue/x", "7", '{"id":"7"}', shared=True), None, now() + 20)
+        backend.claim(guard := Claim(session, "lock/x", "8", '{"id":"8"}'), None, now() + 20)
+        backend.store(guard, "v", now() + 20)
+    assert stored() == [f"{namespace}/{path}" for path in ("lock/x/claim", "lock/x/value", "queue/x/claim/7")]
+
+
+@pytest.mark.parametrize(("asked", "granted"), [(0.5, 2), (15, 15), (600, 60)])
+def test_the_ttl_lies_between_the_servers_minimum_and_the_longest_lock_delay(server, namespace, asked, granted):
+    with bare(server.url, namespace, ttl=asked) as backend:
+        assert backend.open(now() + 20).ttl == granted
+
+
+def test_a_session_that_ends_early_is_covered_by_the_lock_delay(server, namespace, connect_to):
+    with server.proxied() as (url, proxy):
+        lease = connect_to(url, ttl=3).elector("job").try_acquire()
+        proxy.hold()
+        [entry] = server.api("GET", f"kv/{namespace}/?recurse")
+        server.api("PUT", f"session/destroy/{entry['Session']}")
+        successor = connect_to(server.url).elector("job").try_acquire()
+        assert not lease.valid
+        assert successor.token > lease.token
+        proxy.heal()
+
+
+def test_closing_a_session_with_many_keys_leaves_no_lock_delay(server, namespace, stored):
+    with bare(server.url, namespace) as backend:
+        for _ in range(2):
+            session = backend.open(now() + 20).session
+            for number in range(150):
+                backend.claim(Claim(session, f"lock/{number}", "7", '{"id":"7"}'), None, now() + 20)
+            backend.close(session, now() + 20)
+            assert stored() == []
+
+
+@pytest.mark.parametrize("others", [0, 100, 300])
+def test_a_deleted_record_is_noticed_although_the_renewal_succeeds(server, namespace, connect_to, others):
+    coordinator = connect_to(server.url, ttl=6)
+    lease, *kept = (coordinator.elector(f"job{number}").try_acquire() for number in range(1 + others))
+    server.api("DELETE", f"kv/{namespace}/lock/job0/claim")
+    assert lease.wait_for_stop(20)
+    assert all(other.valid for other in kept)
+
+
+def test_names_that_a_url_would_normalise_stay_apart(server, connect_to):
+    holder, reader = connect_to(server.url), connect_to(server.url)
+    names = ["a/b", "a//b", "a/../b", "b", "..", ".", "a%2Fb", "a?keys", "a#b", "a b"]
+    tokens = [holder.elector(name).try_acquire().token for name in names]
+    assert [reader.elector(name).leader().token for name in names] == tokens
+
+
+def test_a_watch_survives_an_index_that_goes_backwards(namespace, connect_to):
+    with Consul() as consul, bare(consul.url, namespace) as backend:
+        for _ in range(100):
+            consul.api("PUT", f"kv/{namespace}/lock/job/value", "x")
+        woken = watching(backend, "lock/job")
+        consul.daemons[0].kill()
+        consul.daemons[0].start()  # empty, since it keeps its data in memory
+        consul.wait()
+        assert woken.wait(20)
+        with connect_to(consul.url) as coordinator, coordinator.lock("job"):
+            until(lambda: backend.read("lock/job", now() + 20))
+            woken.clear()
+        assert woken.wait(20)
+
+
+def test_brief_watches_do_not_use_up_the_agents_connections(server, namespace, connect_to):
+    with connect_to(server.url).lock("job"), bare(server.url, namespace) as backend:
+        for _ in range(400):
+            watching(backend, "lock/job")
+            backend.unwatch("lock/job")
+        with connect_to(server.url, connect_timeout=1).lock("other") as lease:
+            assert lease.valid
+
+
+def test_the_policy_in_the_docs_is_enough(guarded, token, namespace, connect_to, caplog):
+    caplog.set_level(logging.DEBUG, "leaderlib")
+    url = f"{guarded.url}?token={token}"
+    with bare(url, namespace) as backend:
+        woken = watching(backend, "lock/job")
+        with connect_to(url) as coordinator, coordinator.lock("job") as lease:
+            assert woken.wait(20)
+            outlives(lease, 1)
+        assert backend.diagnose(now() + 20)
+    assert token not in caplog.text
+
+
+def test_the_token_in_the_url_beats_the_one_in_the_environment(guarded, token, connect_to, monkeypatch):
+    for ambient, query in (token, ""), ("wrong", f"?token={token}"):
+        monkeypatch.setenv("CONSUL_HTTP_TOKEN", ambient)
+        with connect_to(guarded.url + query).lock("job") as lease:
+            assert lease.valid
+
+
+def test_a_denial_is_never_taken_for_a_lost_race_or_a_free_name(guarded, token, connect_to):
+    url = f"{guarded.url}?token={token}"
+    assert 'key_prefix "other/"' in refusal(url, token, namespace="other")
+    assert "session_prefix" in refusal(guarded.url)
+    wrong = token[::-1]
+    assert "does not know the ACL token" in refusal(f"{guarded.url}?token={wrong}", wrong)
+    with pytest.raises(leaderlib.ConfigError, match="denied permission"):
+        connect_to(url, namespace="other").elector("job").leader()
+
+
+def test_a_server_that_forgets_on_restart_is_reported(server, namespace):
+    with bare(server.url, namespace) as backend:
+        assert [finding.check for finding in backend.diagnose(now() + 20) if finding.cure] == ["storage"]
+
+
+@pytest.mark.parametrize("url", ["consul://host/path", "consul://a:b@host", "consul://host?token=a%0D%0Ab:c"])
+def test_a_url_that_cannot_work_is_refused_before_any_io(url):
+    with pytest.raises(leaderlib.ConfigError):
+        leaderlib.connect(url)

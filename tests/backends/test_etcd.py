@@ -1,0 +1,161 @@
+import base64
+import json
+import logging
+import re
+import signal
+import subprocess
+from urllib.parse import quote
+
+import pytest
+
+import leaderlib
+from leaderlib.clock import now
+from leaderlib.contract import Claim
+from tests.backends.over_http import SeveralEndpoints, bare, outlives, refusal, watching
+from tests.servers.base import ROOT
+from tests.servers.certificates import Certificates
+from tests.servers.etcd import Etcd
+from tests.waiting import until
+
+pytestmark = pytest.mark.xdist_group("etcd-own")
+
+PASSWORD = "p@ss/w%rd-7f3a"
+
+
+@pytest.fixture(scope="module")
+def server():
+    with Etcd() as etcd:
+        yield etcd
+
+
+@pytest.fixture(scope="module")
+def guarded():
+    """An etcd whose logins last a second or two, set up with the commands in the docs."""
+    with Etcd("--auth-token-ttl=1", "--bcrypt-cost=4") as etcd:
+        for line in re.findall(r"^etcdctl ((?:role|user) .*)", (ROOT / "docs/backends/etcd.md").read_text(), re.M):
+            etcd.ctl(*line.replace("user add my-app", f"user add my-app:{PASSWORD}").split())
+        etcd.ctl("user", "add", "root:root")
+        etcd.ctl("auth", "enable")
+        etcd.url = f"etcd://my-app:{quote(PASSWORD, safe='')}@{etcd.hosts}"
+        yield etcd
+
+
+@pytest.fixture
+def certificates(tmp_path):
+    return Certificates(tmp_path)
+
+
+@pytest.fixture
+def stored(server, namespace):
+    return lambda: server.ctl("get", "--prefix", "--keys-only", f"/{namespace}/").split()
+
+
+class TestEtcd(SeveralEndpoints):
+    kind, durable, scheme = Etcd, Etcd, "etcd"
+
+
+def test_the_stored_layout_is_pinned(server, namespace, connect_to, stored):
+    with connect_to(server.url, identity="me").lock("a/b") as lease:
+        [entry] = json.loads(server.ctl("get", f"/{namespace}/lock/a%2Fb/claim", "--write-out=json"))["kvs"]
+        assert entry["create_revision"] == lease.token
+        assert entry["lease"]
+        assert json.loads(base64.b64decode(entry["value"]))["identity"] == "me"
+    with bare(server.url, namespace) as backend:
+        session = backend.open(now() + 20).session
+        backend.claim(Claim(session, "queue/x", "7", '{"id":"7"}', shared=True), None, now() + 20)
+        backend.claim(guard := Claim(session, "lock/x", "8", '{"id":"8"}'), None, now() + 20)
+        backend.store(guard, "v", now() + 20)
+    assert stored() == [f"/{namespace}/{path}" for path in ("lock/x/claim", "lock/x/value", "queue/x/claim/7")]
+
+
+def test_the_lease_follows_the_servers_minimum_ttl(server, namespace):
+    with bare(server.url, namespace, ttl=0.5) as backend:
+        assert backend.open(now() + 20).ttl == 2
+
+
+@pytest.mark.parametrize("others", [0, 100])
+def test_a_deleted_record_is_noticed_although_the_keep_alive_succeeds(server, namespace, connect_to, others):
+    coordinator = connect_to(server.url, ttl=6)
+    lease, *kept = (coordinator.elector(f"job{number}").try_acquire() for number in range(1 + others))
+    server.ctl("del", f"/{namespace}/lock/job0/claim")
+    assert lease.wait_for_stop(20)
+    assert all(other.valid for other in kept)
+
+
+def test_a_successor_in_the_same_session_does_not_vouch_for_a_deleted_claim(server, namespace):
+    with bare(server.url, namespace) as backend:
+        session = backend.open(now() + 20).session
+        claims = [Claim(session, f"lock/{n % 100}", f"c{n}", f'{{"id":"c{n}"}}') for n in range(101)]
+        for claim in claims:
+            if claim is claims[-1]:
+                server.ctl("del", f"/{namespace}/lock/0/claim")
+            claim.token = backend.claim(claim, None, now() + 20).token
+        assert set(backend.renew(session, claims, now() + 20)) == {claim.id for claim in claims[1:]}
+
+
+def test_a_change_that_was_compacted_away_still_wakes_a_watch(server, namespace, connect_to):
+    with server.proxied() as (url, proxy), bare(url, namespace) as backend:
+        woken = watching(backend, "lock/job")
+        proxy.hold()
+        with connect_to(server.url).lock("job") as lease:
+            pass
+        server.ctl("compact", "--physical", str(lease.token + 1))
+        proxy.reset()
+        proxy.heal()
+        assert woken.wait(20)
+
+
+def test_a_member_without_a_quorum_renews_nothing_and_ends_its_watches(namespace, caplog):
+    caplog.set_level(logging.DEBUG, "leaderlib")
+    with Etcd(members=3) as cluster, bare(f"etcd://{cluster.endpoints[0]}", namespace) as backend:
+        session = backend.open(now() + 20).session
+        watching(backend, "lock/job")
+        for daemon in cluster.daemons[1:]:
+            daemon.signal(signal.SIGSTOP)
+        with pytest.raises(leaderlib.Unavailable):
+            backend.renew(session, [], now() + 1)
+        until(lambda: "no leader" in caplog.text)
+
+
+def test_a_lease_and_a_watch_outlive_their_login(guarded, connect_to, caplog):
+    caplog.set_level(logging.DEBUG, "leaderlib")
+    coordinator = connect_to(guarded.url, namespace="leaderlib")
+    with bare(guarded.url, "leaderlib") as backend:
+        backend.read("lock/job", now() + 20)
+        with coordinator.lock("job") as lease:
+            outlives(lease)  # renewals are further apart than a login lasts
+            woken = watching(backend, "lock/job")
+        assert woken.wait(20)
+        assert not [finding for finding in backend.diagnose(now() + 20) if finding.cure]
+    assert "7f3a" not in caplog.text
+
+
+def test_a_refused_login_says_what_to_do(guarded):
+    wrong = guarded.url.replace("7f3a", "0c1d")
+    assert "refused the user name or password" in refusal(wrong, wrong.split("@")[0][-4:])
+    assert "needs a login" in refusal(f"etcd://{guarded.hosts}")
+    assert "readwrite on the prefix /other/" in refusal(guarded.url, PASSWORD, namespace="other")
+
+
+def test_a_password_does_no_harm_before_logins_are_turned_on(server, connect_to):
+    with connect_to(f"etcd://my-app:secret@{server.hosts}").lock("job") as lease:
+        assert lease.valid
+
+
+def test_a_server_without_its_gateway_says_how_to_turn_it_on():
+    with Etcd("--enable-grpc-gateway=false") as etcd:
+        assert "enable-grpc-gateway" in refusal(etcd.url)
+
+
+def test_a_full_server_is_reported(namespace):
+    with Etcd("--quota-backend-bytes=1") as etcd, bare(etcd.url, namespace) as backend:
+        with pytest.raises(subprocess.CalledProcessError):
+            etcd.ctl("put", "a", "b")
+        assert "out of space" in refusal(etcd.url)
+        assert [finding.check for finding in backend.diagnose(now() + 20) if finding.cure] == ["alarms"]
+
+
+@pytest.mark.parametrize("url", ["etcd://host/path", "etcd://user@host", "etcd://host?ca=x", "etcd://"])
+def test_a_url_that_cannot_work_is_refused_before_any_io(url):
+    with pytest.raises(leaderlib.ConfigError):
+        leaderlib.connect(url)
