@@ -1,1 +1,48 @@
+"""Leader election and distributed locks with fencing tokens, on the service that you already run.
+
+A lease cannot stop a paused process from writing after it has lost the name. Only a fence at the resource can:
+pass `lease.token` to it. See `leaderlib.fencing`.
+"""
+
+from leaderlib.contract import Backend
+from leaderlib.coordinator import Coordinator, connect, singleton
+from leaderlib.core.lease import Lease, current_lease
+from leaderlib.elector import Elector
+from leaderlib.errors import Busy, ConfigError, Deadlock, LeaderlibError, LeaseLost, StaleToken, Unavailable
+from leaderlib.events import Event
+from leaderlib.group import Group
+from leaderlib.history import Run, current_run
+from leaderlib.lock import Lock
+from leaderlib.partitions import Assignment, Partition, Partitions
+from leaderlib.records import Holder
+from leaderlib.singletons import SKIPPED, Skipped
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "SKIPPED",
+    "Assignment",
+    "Backend",
+    "Busy",
+    "ConfigError",
+    "Coordinator",
+    "Deadlock",
+    "Elector",
+    "Event",
+    "Group",
+    "Holder",
+    "LeaderlibError",
+    "Lease",
+    "LeaseLost",
+    "Lock",
+    "Partition",
+    "Partitions",
+    "Run",
+    "Skipped",
+    "StaleToken",
+    "Unavailable",
+    "connect",
+    "current_lease",
+    "current_run",
+    "singleton",
+]

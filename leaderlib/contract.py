@@ -94,6 +94,8 @@ class Backend(ABC):
     """Encoded like a key's segment. Two namespaces share nothing."""
     ttl: float
     """The TTL to ask for."""
+    retry_outages = True
+    """False for a test double, so that a call which finds it away fails without waiting for `connect_timeout`."""
 
     @classmethod
     @abstractmethod

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pkgutil import resolve_name
+from typing import cast
 
 from leaderlib.contract import Backend
 from leaderlib.errors import ConfigError
@@ -30,14 +31,17 @@ _TARGETS = {scheme: target for schemes, target in _BUILT_IN.items() for scheme i
 def backend_for(url: Url) -> Backend:
     """Raises ConfigError for an unknown scheme, a missing client library, or a URL that the backend refuses."""
     scheme = "postgresql" if url.scheme.startswith("postgresql+") else url.scheme  # SQLAlchemy names a driver
-    backend: type[Backend]
+    return _backend_class(scheme).from_url(url)
+
+
+def _backend_class(scheme: str) -> type[Backend]:
     if target := _TARGETS.get(scheme):
         try:
             backend = resolve_name(f"leaderlib.backends.{target}")
         except ImportError as error:
             extra = target.partition(":")[0].partition(".")[0]
             raise ConfigError(
-                f"{url.scheme}:// needs a client library ({error}): pip install 'leaderlib[{extra}]'"
+                f"{scheme}:// needs a client library ({error}): pip install 'leaderlib[{extra}]'"
             ) from error
     else:
         from importlib.metadata import entry_points
@@ -46,4 +50,4 @@ def backend_for(url: Url) -> Backend:
         if scheme not in plugins.names:
             raise unknown("scheme", scheme, {*_TARGETS, *plugins.names})
         backend = plugins[scheme].load()
-    return backend.from_url(url)
+    return cast("type[Backend]", backend)

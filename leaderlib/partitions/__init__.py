@@ -1,0 +1,99 @@
+"""Spreads the leadership of many partitions over a fleet."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from leaderlib.core.campaign import Campaign
+from leaderlib.core.drivers import THREAD, Driver, run
+from leaderlib.core.engine import Engine
+from leaderlib.core.lease import Lease
+from leaderlib.errors import Unavailable
+from leaderlib.partitions.assignment import Assignment, parse
+from leaderlib.partitions.layout import Layout
+from leaderlib.partitions.partition import Partition
+from leaderlib.singletons import is_coroutine_function
+
+__all__ = ["Assignment", "Follow", "Lead", "Partition", "Partitions"]
+
+Lead = Callable[[Partition, Lease], object]
+Follow = Callable[[Partition], object]
+
+
+class Partitions:
+    """One member of the fleet. `lead` and `follow` get a thread for each partition, or a task if they are async."""
+
+    def __init__(
+        self,
+        engine: Callable[[], Engine],
+        name: str,
+        count: int,
+        replicas: int,
+        min_in_sync: int,
+        follow: Follow | None,
+    ) -> None:
+        self.name = name
+        self._layout = Layout(name, count, replicas, min_in_sync)
+        if follow is not None:
+            is_coroutine_function(follow)
+            if replicas == 1:
+                raise ValueError("follow needs replicas of 2 or more: with 1 there are no followers")
+        self._engine = engine
+        self._follow = follow
+        self._campaign: Campaign | None = None
+
+    def run(self, lead: Lead) -> None:
+        """Call `lead(partition, lease)` for each partition that this process is given, until `stop`.
+
+        It should return once `lease.should_stop`. If it raises, that is logged, and it is called again under a new
+        lease after a back-off. Outages are ridden out. Raises ConfigError if the members disagree.
+        """
+        import asyncio
+
+        with asyncio.Runner() as runner:  # not runner.run, whose SIGINT handler would cut the draining short
+            runner.get_loop().run_until_complete(self._begin(lead))
+
+    async def arun(self, lead: Lead) -> None:
+        await self._begin(lead)
+
+    def start(self, lead: Lead) -> None:
+        """The same in the background. A ConfigError that shows only later ends it, and is logged."""
+        engine, layout = self._engine(), self._layout
+        with contextlib.suppress(Unavailable):
+            roster = run(engine.ask(THREAD, engine.backend.read, layout.key("roster"), until=0))
+            layout.check(roster, run(self._load(THREAD, until=0)))
+        engine.spawn(self._begin(lead))
+
+    def stop(self) -> None:
+        """Leave the fleet, and wait for every `lead` and `follow` to return."""
+        if self._campaign:
+            run(self._campaign.stop(THREAD))
+
+    async def astop(self) -> None:
+        if self._campaign:
+            await self._campaign.stop(self._engine().loop_driver)
+
+    def assignment(self) -> Assignment:
+        """The stored assignment. It needs no membership."""
+        return run(self._load(THREAD)) or self._layout.blank()
+
+    async def aassignment(self) -> Assignment:
+        return await self._load(self._engine().loop_driver) or self._layout.blank()
+
+    async def _load(self, driver: Driver, until: float | None = None) -> Assignment | None:
+        engine = self._engine()
+        engine.check_open()
+        return parse(await engine.ask(driver, engine.backend.load, self._layout.key("controller"), until=until))
+
+    def _begin(self, lead: Lead) -> Coroutine[Any, Any, None]:
+        from leaderlib.partitions.member import Member
+
+        is_coroutine_function(lead)
+        if self._layout.replicas > 1 and not self._follow:
+            raise ValueError("replicas need follow=, which keeps a copy up to date and reports when it is in sync")
+        if self._campaign and self._campaign.running:
+            raise RuntimeError(f"the partitions {self.name!r} are already running here: stop them first")
+        campaign = self._campaign = Campaign(self._engine())
+        return campaign.conduct(lambda: Member(campaign, self._layout, lead, self._follow).operate())

@@ -1,0 +1,106 @@
+"""The lease as users see it, and the leases that the running thread or task is inside."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from threading import get_ident
+from typing import NoReturn
+
+from leaderlib.core.drivers import FOREVER, THREAD, run
+from leaderlib.core.hold import Hold
+from leaderlib.durations import Duration, seconds
+from leaderlib.events import call_quietly
+
+
+class Lease:
+    """The right to a name. It renews itself until it is released or lost."""
+
+    __slots__ = ("_hold",)
+
+    def __init__(self, hold: Hold) -> None:
+        self._hold = hold
+
+    def __repr__(self) -> str:
+        return f"<Lease {self.name!r} token={self.token} {'valid' if self.valid else 'invalid'}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a lease cannot leave its process: pass lease.token instead")
+
+    @property
+    def name(self) -> str:
+        return self._hold.name
+
+    @property
+    def token(self) -> int:
+        """The fencing token: larger than that of every earlier grant of this name."""
+        return self._hold.stake.token
+
+    @property
+    def valid(self) -> bool:
+        """Whether nobody else can hold the name at this instant. Reads only the clock; once false, false for good."""
+        return self._hold.remaining() > 0
+
+    @property
+    def remaining(self) -> float:
+        """For how many seconds it stays valid if no further renewal gets through."""
+        return self._hold.remaining()
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether it is lost or released, or its holder has been asked to step down."""
+        return self._hold.is_set or not self._hold.remaining()
+
+    def check(self) -> None:
+        """Raises LeaseLost unless it is valid."""
+        self._hold.check()
+
+    def wait_for_stop(self, timeout: Duration | None = None) -> bool:
+        """Sleep until `should_stop` or the timeout, and return `should_stop`."""
+        return run(self._hold.wait_for_stop(THREAD, patience(timeout)))
+
+    async def await_for_stop(self, timeout: Duration | None = None) -> bool:
+        return await self._hold.wait_for_stop(self._hold.engine.loop_driver, patience(timeout))
+
+    def on_lost(self, callback: Callable[[Lease], object]) -> None:
+        """Call `callback(lease)` once, on a thread of its own, if it is lost; here and now if it already is."""
+        call = partial(call_quietly, callback, self)
+        if self._hold.loss():
+            call()
+        else:
+            self._hold.on_lost(partial(self._hold.engine.callbacks.submit, call))
+
+    def release(self) -> None:
+        """Give the name up. It may be called again, and never touches a successor's grant."""
+        run(self._hold.release(THREAD))
+
+    async def arelease(self) -> None:
+        await self._hold.release(self._hold.engine.loop_driver)
+
+
+def patience(timeout: Duration | None) -> float:
+    """A user's `timeout` in seconds."""
+    return FOREVER if timeout is None else seconds(timeout, "timeout")
+
+
+entered: ContextVar[tuple[Lease, ...]] = ContextVar("leaderlib.entered", default=())
+"""Outermost first. A task inherits those of the code that made it."""
+
+
+def current_lease() -> Lease | None:
+    """The lease of the innermost lock, singleton, job or leadership that this thread or task is inside."""
+    return next((lease for lease in reversed(entered.get()) if lease._hold.in_block), None)
+
+
+def held_here(waiter: Hold) -> list[Hold]:
+    """What the waiter's own thread or task holds on the same coordinator, and so cannot release while it waits."""
+    thread, task = get_ident(), waiter.task
+    return [
+        hold
+        for lease in entered.get()
+        if (hold := lease._hold).engine is waiter.engine
+        and not hold.freed
+        and hold.thread == thread
+        and (hold.task is None or task is None or hold.task is task)
+    ]

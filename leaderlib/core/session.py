@@ -1,0 +1,260 @@
+"""One session at the service: it carries every claim of a coordinator, and renews them together."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import threading
+from functools import partial
+from typing import TYPE_CHECKING
+
+from leaderlib.clock import now
+from leaderlib.contract import Claim, Grant, Record, SessionGone
+from leaderlib.core import requests
+from leaderlib.core.deadline import Deadline
+from leaderlib.core.drivers import FOREVER, THREAD, Flag, run
+from leaderlib.core.retry import Stopped, retry
+from leaderlib.errors import LeaderlibError, Unavailable
+from leaderlib.events import Event, log
+
+if TYPE_CHECKING:
+    from leaderlib.core.engine import Engine
+    from leaderlib.core.hold import Hold
+
+IN_FLIGHT_SECONDS = 1200.0
+"""How long after we gave up on it a request may still land: longer than TCP goes on retransmitting."""
+
+
+class Stake(Claim):
+    """A claim, and what this process knows of its fate."""
+
+    __slots__ = ("dropped_at", "hold", "owner", "unanswered")
+
+    def __init__(self, owner: Session, key: str, id: str, data: str, shared: bool, hold: Hold | None) -> None:
+        self.session = owner.id
+        self.key = key
+        self.id = id
+        self.data = data
+        self.shared = shared
+        self.token = 0
+        self.owner = owner
+        self.hold = hold
+        self.unanswered = 0
+        """Requests to create it that may yet land."""
+        self.dropped_at = 0.0
+
+
+class Session:
+    def __init__(self, engine: Engine, grant: Grant, sent: float) -> None:
+        self.id = grant.session
+        self.deadline = Deadline(grant.ttl, sent, lagging=grant.lagging)
+        self.stakes: dict[str, Stake] = {}
+        """The claims that somebody here wants. Each is entered before it is sent."""
+        self.orphans: dict[str, Stake] = {}
+        """The claims that nobody wants, but that may stand. Renewals would keep them alive for ever."""
+        self.ended: str | None = None
+        """Why it takes no more claims."""
+        self._engine = engine
+        self._backend = engine.backend
+        self._prefix = os.urandom(10).hex()
+        self._numbers = itertools.count()
+        self._used_at = sent
+        self._round_trip = now() - sent
+        self._stop = Flag()
+        self._drained = Flag()
+        self._closed = False
+        self._alarm = 0
+
+    def start(self) -> None:
+        self._watch_deadline()
+        threading.Thread(target=self._keep, name="leaderlib-session", daemon=True).start()
+
+    # Claims
+
+    def new_id(self) -> str:
+        return f"{self._prefix}{next(self._numbers):x}"
+
+    def stake(self, key: str, id: str, body: str, *, shared: bool = False, hold: Hold | None = None) -> Stake:
+        """A claim that is not sent yet. `body` is its JSON, less the id."""
+        return Stake(self, key, id, f'{{"id":"{id}",{body[1:]}', shared, hold)
+
+    def claim(self, stake: Stake, unless: str | None, deadline: float) -> Record | None:
+        """Send the claim. Raises as `Backend.claim` does."""
+        with self._engine.lock:
+            if self.ended or stake.dropped_at:
+                raise SessionGone
+            self.stakes[stake.id] = stake
+            stake.unanswered += 1
+        try:
+            record = self._backend.claim(stake, unless, deadline)
+        except SessionGone:
+            self.end("the service ended its session")
+            raise
+        if record and record.id == stake.id:
+            stake.token = record.token
+        with self._engine.lock:
+            stake.unanswered -= 1
+            if stake.dropped_at:  # its task was cancelled meanwhile
+                self.orphans[stake.id] = stake
+                self._engine.requests.submit(partial(self.release, stake))
+        return record
+
+    def drop(self, stake: Stake) -> bool:
+        """Stop wanting the claim. Says whether it may stand, and so needs `release`."""
+        with self._engine.lock:
+            if stake.dropped_at:
+                return False
+            if may_stand := bool(stake.token or stake.unanswered):
+                self.orphans[stake.id] = stake
+            self.stakes.pop(stake.id, None)
+            stake.dropped_at = self._used_at = now()
+            stake.hold = None
+        if self.ended and not may_stand:
+            self._note_if_drained()
+        return may_stand
+
+    def abandon(self, stake: Stake) -> None:
+        """Drop the claim and release it in the background."""
+        if self.drop(stake):
+            self._engine.requests.submit(partial(self.release, stake))
+
+    def release(self, stake: Stake, deadline: float | None = None) -> None:
+        """Release an orphan. If the service is away, the first renewal that gets through does it again."""
+        if self._closed:
+            return
+        deadline = deadline or now() + self._engine.call_timeout
+        settled = not stake.unanswered
+        try:
+            try:
+                self._backend.release(stake, deadline)
+            except Unavailable:  # a connection that was reset, or one endpoint that is down
+                self._backend.release(stake, deadline)
+        except (LeaderlibError, SessionGone) as error:
+            log.debug("a release failed and will be repeated: %s", error)
+        else:
+            if settled:
+                self.orphans.pop(stake.id, None)
+        if self.ended:
+            self._note_if_drained()
+
+    def holds(self) -> list[Hold]:
+        return [hold for stake in self.stakes.copy().values() if (hold := stake.hold) and hold.granted_at]
+
+    # Renewal
+
+    def _keep(self) -> None:
+        try:
+            while not run(THREAD.sleep(self.deadline.renew_at - now(), self._stop)) and not self._retire_if_idle():
+                try:
+                    self._renew()
+                except Unavailable as error:
+                    again = partial(THREAD.call, self._renew)
+                    until, backoff = self.deadline.valid_until, self.deadline.longest_backoff
+                    run(retry(THREAD, again, error, until=until, stop=(self._stop,), longest_backoff=backoff))
+        except Stopped:
+            pass
+        except SessionGone:
+            self.end("the service ended its session")
+        except LeaderlibError as error:
+            self.end(f"it could not be renewed: {error}")
+        except BaseException as error:
+            log.exception("unexpected error while renewing")
+            self.end(f"its renewal met an unexpected error: {error!r}")
+        run(THREAD.sleep(FOREVER, self._drained))
+        self._close_when_possible()
+
+    def _renew(self) -> None:
+        sent = now()
+        if not self.deadline.remaining(sent):
+            raise Unavailable("this process was paused, or the service did not answer in time")
+        with self._engine.lock:
+            stakes, orphans = list(self.stakes.values()), list(self.orphans.values())
+        # Only what was granted, or settled, before the request leaves can be judged by its answer.
+        granted = [stake for stake in stakes if stake.token]
+        settled = {stake.id for stake in orphans if not stake.unanswered or sent > stake.dropped_at + IN_FLIGHT_SECONDS}
+        # On a slow link, the usual timeout would fail every renewal.
+        timeout = max(self.deadline.attempt_timeout, min(3 * self._round_trip, self.deadline.ttl / 4))
+        try:
+            standing = set(self._backend.renew(self.id, stakes + orphans, sent + timeout))
+        except (LeaderlibError, SessionGone) as error:
+            self._engine.emit_later(Event("renewal_failed", None, None, now() - sent, str(error)))
+            if isinstance(error, Unavailable):
+                self._engine.note_failure(error)
+            raise
+        self._round_trip = now() - sent
+        for stake in granted:
+            if stake.id not in standing and (hold := stake.hold):
+                hold.lose("its record is gone from the service")
+        self.deadline.renewed(sent, now())
+        self._engine.note_success()
+        for stake in orphans:
+            if stake.id in standing:
+                self._engine.requests.submit(partial(self.release, stake))
+            elif stake.id in settled:
+                self.orphans.pop(stake.id, None)
+        if any(stake.hold for stake in granted):
+            with contextlib.suppress(Unavailable):  # the request stays for the next renewal
+                requests.obey(self._backend.ids(requests.KEY, now() + self.deadline.attempt_timeout), self.stakes)
+
+    def _watch_deadline(self) -> None:
+        """Announces a lapse on time, even while the renewal is stuck in a call."""
+        with self._engine.lock:
+            if self._stop.is_set:
+                return
+            if self.deadline.remaining(now()):
+                self._alarm = self._engine.alarms.set(self.deadline.valid_until, self._watch_deadline)
+                return
+        self.end("it could not be renewed in time")
+
+    # The end
+
+    def _retire_if_idle(self) -> bool:
+        with self._engine.lock:
+            if idle := not self.stakes and now() > self._used_at + self._engine.idle_seconds:
+                self.end("it was idle")
+        return idle
+
+    def end(self, reason: str, *, quietly: bool = False) -> None:
+        """Lose every lease. The session is closed once each has let go of its name."""
+        with self._engine.lock:
+            if self.ended:
+                return
+            self.ended = reason
+            self.deadline.lapse()
+            self._stop.set()
+            self._engine.alarms.cancel(self._alarm)
+        for hold in self.holds():
+            hold.lose(reason, quietly=quietly)
+        self._note_if_drained()
+
+    def _note_if_drained(self) -> None:
+        if not self._drained.is_set and not any(
+            stake.hold and stake.hold.granted_at for stake in self.stakes.copy().values()
+        ):
+            self._drained.set()
+
+    def close(self, deadline: float) -> None:
+        """Close an ended session now, unless a block is still running under it. Raises as the backend does."""
+        if self._drained.is_set and not self._closed:
+            self._backend.close(self.id, deadline)
+            self._closed = True
+
+    def _close_when_possible(self) -> None:
+        # Left alone, the session would outlast its TTL: a client library may go on pinging, a service that
+        # restarts gives it a new TTL, and Consul adds its lock-delay.
+        def close() -> None:
+            self.close(now() + self._engine.call_timeout)
+
+        try:
+            with self._engine.farewell:
+                try:
+                    close()
+                    return
+                except Unavailable as error:
+                    failure = error
+            run(retry(THREAD, partial(THREAD.call, close), failure, until=FOREVER, stop=(self._engine.closing,)))
+        except (LeaderlibError, Stopped) as error:
+            log.debug("a session was left to expire: %r", error)
+        finally:
+            self._engine.forget(self)

@@ -1,0 +1,63 @@
+"""Lets a long-lived loop drain before SIGTERM or SIGINT has its usual effect."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from leaderlib.clock import now
+from leaderlib.core.drivers import Flag
+from leaderlib.core.engine import CLOSE_SECONDS, Engine
+
+_DEFAULTS: dict[int, Any] = {signal.SIGTERM: signal.SIG_DFL, signal.SIGINT: signal.default_int_handler}
+_loops: dict[Flag, Engine] = {}  # several, when tasks share the main thread
+_caught: list[int] = []
+
+
+def _drain(number: int, _: object) -> None:
+    _caught.append(number)
+    _restore()  # a second signal does not wait
+    for stop in _loops.copy():
+        stop.set()
+
+
+def _restore() -> None:
+    for number, default in _DEFAULTS.items():
+        if signal.getsignal(number) is _drain:
+            signal.signal(number, default)
+
+
+def _forked() -> None:
+    """A worker forked by the leader must still die of SIGTERM."""
+    _loops.clear()
+    _caught.clear()
+    _restore()
+
+
+os.register_at_fork(after_in_child=_forked)
+
+
+@contextlib.contextmanager
+def draining(engine: Engine, stop: Flag) -> Iterator[None]:
+    """Turn the signals that the program does not handle into `stop`, and deliver them afterwards."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    _loops[stop] = engine
+    for number, default in _DEFAULTS.items():
+        if signal.getsignal(number) == default:
+            signal.signal(number, _drain)
+    try:
+        yield
+    finally:
+        _loops.pop(stop, None)
+        if _caught:
+            engine.flush(now() + CLOSE_SECONDS)
+        if not _loops:
+            _restore()
+            if _caught:
+                signal.raise_signal(_caught.pop())

@@ -1,0 +1,34 @@
+"""What `Coordinator.on_event` reports."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import Literal, NamedTuple, TypeVar
+
+log = logging.getLogger("leaderlib")
+
+T = TypeVar("T")
+EventKind = Literal["acquired", "released", "lost", "skipped", "renewal_failed"]
+
+
+class Event(NamedTuple):
+    """Every lease has one `acquired`, then either one `released` or one `lost`."""
+
+    kind: EventKind
+    name: str | None
+    """None for `renewal_failed`, which concerns every lease of the coordinator."""
+    token: int | None
+    duration: float
+    """Seconds waited (`acquired`, `skipped`), held (`released`, `lost`) or spent on the attempt (`renewal_failed`)."""
+    reason: str = ""
+
+
+def call_quietly(callback: Callable[[T], object], argument: T) -> bool:
+    """Call user code whose failure has no caller to go to. Says whether it returned."""
+    try:
+        callback(argument)
+    except Exception:
+        log.exception("the callback %r raised", callback)
+        return False
+    return True

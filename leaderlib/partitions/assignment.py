@@ -1,0 +1,88 @@
+"""The controller's plan, and its stored form: the durable value of the controller's key."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from leaderlib import records
+from leaderlib.partitions.planner import Placement
+
+
+class Assignment:
+    """A Placement for each partition, by number. It is advice: only a partition's lease makes a leader."""
+
+    def __init__(
+        self,
+        partitions: Sequence[Placement],
+        replicas: int,
+        *,
+        epoch: int = 0,
+        version: int = 0,
+        controller: str | None = None,
+        members: Mapping[str, str] | None = None,
+    ) -> None:
+        self.partitions = tuple(partitions)
+        self.replicas = replicas
+        self.epoch = epoch
+        """The token of the controller that stored it, or 0 if none has yet."""
+        self.version = version
+        self.controller = controller
+        self.members = dict(members or {})
+        """The name of each live member, and the id of the process behind it."""
+
+    def __repr__(self) -> str:
+        return f"<Assignment of {len(self)} partitions to {len(self.members)} members, epoch {self.epoch}>"
+
+    def __len__(self) -> int:
+        return len(self.partitions)
+
+    def __iter__(self) -> Iterator[Placement]:
+        return iter(self.partitions)
+
+    def __getitem__(self, number: int) -> Placement:
+        return self.partitions[number]
+
+    def supersedes(self, other: Assignment) -> bool:
+        return (self.epoch, self.version) > (other.epoch, other.version)
+
+
+def dump(assignment: Assignment) -> str:
+    """Members are written once and then go by index, which keeps thousands of partitions within a value's size."""
+    names = sorted({member for placement in assignment for member in placement.replicas})
+    index: dict[str | None, int] = {name: position for position, name in enumerate(names)}
+
+    def row(placement: Placement) -> object:
+        if assignment.replicas == 1:
+            return index.get(placement.leader)
+        lists = [[index[member] for member in members] for members in (placement.replicas, placement.in_sync)]
+        return [index.get(placement.leader), *lists, placement.term]
+
+    return records.dump(
+        epoch=assignment.epoch,
+        version=assignment.version,
+        controller=assignment.controller,
+        replicas=assignment.replicas,
+        members=assignment.members,
+        names=names,
+        partitions=[row(placement) for placement in assignment],
+    )
+
+
+def parse(value: str | None) -> Assignment | None:
+    fields = records.parse(value)
+    if "partitions" not in fields:
+        return None
+    names = dict(enumerate(fields["names"]))
+
+    def placement(row: Any) -> Placement:
+        if not isinstance(row, list):
+            return Placement() if row is None else Placement(names[row], (names[row],), (names[row],))
+        leader, replicas, in_sync, term, *_ = row
+        return Placement(names.get(leader), tuple(names[i] for i in replicas), tuple(names[i] for i in in_sync), term)
+
+    return Assignment(
+        [placement(row) for row in fields["partitions"]],
+        fields["replicas"],
+        **{field: fields[field] for field in ("epoch", "version", "controller", "members")},
+    )

@@ -1,0 +1,70 @@
+"""The one member that plans. It is elected like any leader, and its token is the epoch."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from functools import partial
+
+from leaderlib import records
+from leaderlib.contract import Record
+from leaderlib.core.drivers import FOREVER
+from leaderlib.core.hold import Hold
+from leaderlib.core.observer import until_next_look, watching
+from leaderlib.core.retry import Stopped
+from leaderlib.errors import Unavailable
+from leaderlib.partitions import assignment
+from leaderlib.partitions.assignment import Assignment
+from leaderlib.partitions.layout import Layout
+from leaderlib.partitions.planner import Reports, plan
+
+
+async def control(layout: Layout, hold: Hold, last_seen: Callable[[], Assignment]) -> None:
+    """Keep the stored assignment in step with the members, until the lease should stop."""
+    engine, driver = hold.engine, hold.engine.loop_driver
+    ask = partial(engine.ask, driver, until=FOREVER, stop=hold)
+    keys = [layout.key("roster"), layout.key("reports")][: 1 + (layout.replicas > 1)]
+    # After a write with no answer it steps down, so that the write cannot land on top of a later one.
+    with watching(engine, driver, keys, hold) as bell, contextlib.suppress(Stopped, Unavailable):
+        stored = assignment.parse(await ask(engine.backend.load, hold.key))
+        # A Redis that restarted empty has forgotten the plan; this member has not.
+        current = stored if stored and layout.fits(stored) and not last_seen().supersedes(stored) else last_seen()
+        while not hold.is_set:
+            roster, *statements = [await ask(engine.backend.read, key) for key in keys]
+            members = _name_members(layout, roster, current)
+            reports = _reports(statements[0], members) if statements else {}
+            placements = tuple(plan(current.partitions, list(members), layout.replicas, reports))
+            if (placements, members, hold.stake.token) == (current.partitions, current.members, current.epoch):
+                await bell.wait(until_next_look(engine, roster))
+                continue
+            current = Assignment(
+                placements,
+                layout.replicas,
+                epoch=hold.stake.token,
+                version=current.version + 1,
+                controller=engine.identity,
+                members=members,
+            )
+            if not await ask(engine.backend.store, hold.stake, assignment.dump(current), until=0):
+                hold.lose("its record is gone from the service")
+    hold.ask_to_stop()
+
+
+def _name_members(layout: Layout, roster: list[Record], current: Assignment) -> dict[str, str]:
+    """Each member's name and process. A name stands for a copy of the data, so replicas never share an identity."""
+    ordered = [records.parse(each.data) for each in sorted(roster, key=lambda each: each.token) if layout.agrees(each)]
+    identities = {fields["process"]: fields["identity"] for fields in ordered}
+    members = {name: process for name, process in current.members.items() if identities.pop(process, None)}
+    for process, identity in identities.items():
+        if identity not in members:
+            members[identity] = process
+        elif layout.replicas == 1:
+            members[f"{identity}#{process[:6]}"] = process
+    return members
+
+
+def _reports(statements: list[Record], members: dict[str, str]) -> Reports:
+    names = {process: name for name, process in members.items()}
+    ordered = sorted((records.parse(each.data) for each in statements), key=lambda fields: fields["version"])
+    latest = {names[fields["process"]]: fields["terms"] for fields in ordered if fields["process"] in names}
+    return {(name, int(number)): term for name, terms in latest.items() for number, term in terms.items()}

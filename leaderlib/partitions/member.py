@@ -1,0 +1,217 @@
+"""One process's part: it joins, stands for controller, and leads and follows what the assignment gives it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import os
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
+from typing import Any
+
+import tenacity
+
+from leaderlib.core.acquisition import Terms, acquire
+from leaderlib.core.block import Block
+from leaderlib.core.campaign import Campaign
+from leaderlib.core.drivers import FOREVER
+from leaderlib.core.lease import Lease
+from leaderlib.core.observer import watching
+from leaderlib.core.retry import Stopped
+from leaderlib.elector import Elector
+from leaderlib.errors import LeaseLost
+from leaderlib.events import log
+from leaderlib.group import Membership
+from leaderlib.partitions import assignment
+from leaderlib.partitions.controller import control
+from leaderlib.partitions.layout import Layout
+from leaderlib.partitions.partition import Partition
+from leaderlib.singletons import finished, is_coroutine_function
+
+LEADING = -1
+"""A role is this, or the term in which the partition is followed."""
+
+
+class _Failed(Exception):
+    """The user's code raised, and that has been logged."""
+
+
+class Member:
+    def __init__(
+        self, campaign: Campaign, layout: Layout, lead: Callable[..., object], follow: Callable[..., object] | None
+    ) -> None:
+        self.engine = campaign.engine
+        self.layout = layout
+        self.assignment = layout.blank()
+        self.name: str | None = None
+        self._campaign = campaign
+        self._driver = self.engine.loop_driver
+        self._ask = partial(self.engine.ask, self._driver, until=FOREVER, stop=campaign)
+        self._lead = lead
+        self._follow = follow
+        self._process = os.urandom(8).hex()
+        self._roles: dict[int, tuple[int, Campaign]] = {}
+        self._latest_task: dict[int, asyncio.Task[None]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._failure: BaseException | None = None
+        self._reports: dict[int, int] = {}
+        self._reported = self._driver.bell()
+
+    async def operate(self) -> None:
+        """Until the campaign is stopped and all work has drained. Raises ConfigError."""
+        layout, backend = self.layout, self.engine.backend
+        elector = Elector(lambda: self.engine, f"{layout.name}/controller", layout.key("controller"))
+        try:
+            async with self._membership("roster", count=layout.count, replicas=layout.replicas):
+                stored = assignment.parse(await self._ask(backend.load, layout.key("controller")))
+                layout.check(await self._ask(backend.read, layout.key("roster")), stored)
+                election = self._spawn(elector.arun(self._control))
+                self._spawn(self._publish_reports())
+                try:
+                    with watching(self.engine, self._driver, [layout.key("controller")], self._campaign) as bell:
+                        while not self._campaign.is_set:
+                            await self._refresh()
+                            await bell.wait(self.engine.watches.reread_interval())
+                finally:
+                    self._campaign.set()
+                    election.cancel()
+        except asyncio.CancelledError:
+            for task in self._tasks:
+                task.cancel()
+            raise
+        finally:
+            self._campaign.set()
+            while self._tasks:
+                await asyncio.wait(self._tasks)
+            if self._failure:
+                raise self._failure
+
+    def _membership(self, kind: str, **fields: object) -> Membership:
+        layout = self.layout
+        fields["process"] = self._process
+        return Membership(lambda: self.engine, layout.name, layout.key(kind), fields, tireless_until=self._campaign)
+
+    def _spawn(self, steps: Coroutine[Any, Any, object]) -> asyncio.Task[None]:
+        """A task whose unexpected end stops the member, and is raised by it."""
+
+        def ended(task: asyncio.Task[Any]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()) and not isinstance(error, Stopped):
+                self._failure = self._failure or error
+                self._campaign.set()
+
+        task: asyncio.Task[Any] = asyncio.create_task(steps)
+        self._tasks.add(task)
+        task.add_done_callback(ended)
+        return task
+
+    async def _control(self, lease: Lease) -> None:
+        await control(self.layout, lease._hold, lambda: self.assignment)
+
+    # Roles
+
+    async def _refresh(self) -> None:
+        found = assignment.parse(await self._ask(self.engine.backend.load, self.layout.key("controller")))
+        if not found or not found.supersedes(self.assignment) or not self.layout.fits(found):
+            return
+        self.assignment = found
+        self.name = next((name for name, process in found.members.items() if process == self._process), None)
+        for number, placement in enumerate(found):
+            if self.name not in placement.replicas or not placement.leader:
+                self._assume(number, None)
+            else:
+                self._assume(number, LEADING if placement.leader == self.name else placement.term)
+
+    def _assume(self, number: int, role: int | None) -> None:
+        if present := self._roles.get(number):
+            if present[0] == role:
+                return
+            self._roles.pop(number)[1].set()
+        if role is None or role == LEADING:
+            self.report(number, None)
+        if role is not None:
+            part = Campaign(self.engine)
+            self._roles[number] = role, part
+            once = partial(self._lead_once if role == LEADING else self._follow_once, number, part)
+            self._latest_task[number] = self._spawn(self._play(part, once, self._latest_task.get(number)))
+
+    async def _play(
+        self, part: Campaign, once: Callable[[], Awaitable[None]], before: asyncio.Task[None] | None
+    ) -> None:
+        """Play one role for one partition, after the previous role has drained, and again whenever it fails."""
+
+        async def back_off(seconds: float) -> None:
+            if await self._driver.sleep(seconds, part):
+                raise Stopped
+
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(_Failed),
+            wait=tenacity.wait_random_exponential(multiplier=0.5, min=0.1, max=10),
+            sleep=back_off,
+        )
+        self._campaign.listen(part.set)
+        try:
+            if before:
+                await asyncio.wait([before])
+            while not part.is_set:
+                await retrying(once)
+        finally:
+            self._campaign.unlisten(part.set)
+
+    async def _lead_once(self, number: int, part: Campaign) -> None:
+        with part.hold(f"{self.layout.name}/{number}", self.layout.partition_key(number)) as hold:
+            await acquire(hold, self._driver, Terms(tireless=True))
+            if self.layout.replicas > 1:  # another may have led, and this copy fallen behind, during the wait
+                await self._refresh()
+            block = Block(hold)
+
+            async def lead() -> None:
+                if not hold.is_set:
+                    await self._call(self._lead, Partition(self, number, hold), block.lease)
+                await hold.wait_for_stop(self._driver, FOREVER)
+
+            try:
+                await block.around(self._driver, lead, cancel=is_coroutine_function(self._lead))
+            except Exception as error:
+                if not (isinstance(error, LeaseLost) and hold.lost):
+                    log.exception("leading partition %d of %r failed", number, self.layout.name)
+                    raise _Failed from error
+
+    async def _follow_once(self, number: int, part: Campaign) -> None:
+        try:
+            if self._follow:
+                await self._call(self._follow, Partition(self, number, part))
+        except Exception as error:
+            log.exception("following partition %d of %r failed", number, self.layout.name)
+            self.report(number, 0)
+            raise _Failed from error
+        await self._driver.sleep(FOREVER, part)
+
+    async def _call(self, function: Callable[..., Any], *arguments: object) -> None:
+        if is_coroutine_function(function):
+            await function(*arguments)
+        else:
+            await self._driver.call_user(lambda: finished(function(*arguments)))
+
+    # Reports
+
+    def report(self, number: int, term: int | None) -> None:
+        if self._reports.get(number) != term:
+            if term is None:
+                del self._reports[number]
+            else:
+                self._reports[number] = term
+            self._reported.ring()
+
+    async def _publish_reports(self) -> None:
+        """One record has all of this member's reports. The next is in place before the last is withdrawn."""
+        self._campaign.listen(self._reported.ring)
+        async with contextlib.AsyncExitStack() as published:
+            for version in itertools.count():
+                await self._reported.wait(FOREVER)
+                if self._campaign.is_set:
+                    return
+                async with published.pop_all():
+                    statement = self._membership("reports", version=version, terms=self._reports.copy())
+                    await published.enter_async_context(statement)

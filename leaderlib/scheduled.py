@@ -1,0 +1,299 @@
+"""Jobs that run once for each slot, however many servers call or serve them.
+
+The name's lock stops overlap. Its durable value, written only under that lock's guard, says which slot ran last.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable, Coroutine
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from types import MethodType
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
+
+from leaderlib import history, records
+from leaderlib.clock import now
+from leaderlib.core.acquisition import Terms, acquire
+from leaderlib.core.block import Block
+from leaderlib.core.campaign import Campaign
+from leaderlib.core.drivers import FOREVER, THREAD, Driver, Flag, run
+from leaderlib.core.engine import Engine
+from leaderlib.core.hold import Hold
+from leaderlib.core.queue import sibling
+from leaderlib.errors import Busy, ConfigError, LeaseLost, Unavailable
+from leaderlib.events import log
+from leaderlib.group import enrol
+from leaderlib.history import Run
+from leaderlib.lock import key_of
+from leaderlib.singletons import SKIPPED, Skipped, finished, is_coroutine_function, skip
+from leaderlib.slots import EARLY, Slots
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Body = Callable[[], Awaitable[R]]
+
+TOO_FAR_AHEAD = timedelta(minutes=5)
+
+
+def _wall() -> datetime:
+    return datetime.now(UTC)
+
+
+async def _sleep_until(driver: Driver, moment: datetime, stop: Flag) -> None:
+    """In short naps, because the wall clock may be stepped. One that is stepped back ends the sleep."""
+    longest = (moment - _wall()).total_seconds()
+    while 0 < (left := (moment - _wall()).total_seconds()) <= longest + 1 and not stop.is_set:
+        await driver.sleep(min(left, 1), stop)
+
+
+async def reset(engine: Engine, driver: Driver, name: str, timeout: float) -> None:
+    """Forget a job's history. Raises Busy while it runs."""
+    hold = Hold(engine, name, key_of(name))
+    try:
+        await acquire(hold, driver, Terms(timeout))
+        await Block(hold).around(driver, partial(_store, hold, driver, records.dump()))
+    finally:
+        hold.abandon()
+
+
+async def _store(hold: Hold, driver: Driver, value: str) -> None:
+    engine = hold.engine
+    until = now() + max(hold.remaining(), engine.connect_timeout) * engine.backend.retry_outages
+    if not await engine.ask(driver, engine.backend.store, hold.stake, value, until=until):
+        hold.lose("its record is gone from the service")
+        raise hold.error()
+
+
+class Schedule:
+    """The steps of a job, for both drivers."""
+
+    def __init__(self, engine: Callable[[], Engine], name: str, slots: Slots, attempts: int) -> None:
+        if not isinstance(attempts, int) or isinstance(attempts, bool):
+            raise TypeError(f"attempts must be an int, not {type(attempts).__name__}")
+        if attempts < 1:
+            raise ValueError(f"attempts must be at least 1, not {attempts}")
+        self.engine = engine
+        self.name = name
+        self.key = key_of(name)
+        self.slots = slots
+        self.attempts = attempts
+        self.campaigns: list[Campaign] = []
+
+    async def once(self, driver: Driver, body: Body[R], *, cancel: bool = False, timeout: float = 0) -> R | Skipped:
+        """Run the slot that is meant, unless it is done. Raises Busy only if another has the job."""
+        engine = self.engine()
+        engine.check_open()
+        slot = self.slots.meant(_wall())
+        await _sleep_until(driver, slot, engine.closing)
+        if not self._pending(await self._load(engine, driver, None), [slot]):
+            return SKIPPED
+        hold = Hold(engine, self.name, self.key)
+        try:
+            await acquire(hold, driver, Terms(timeout))
+            return await Block(hold).around(driver, partial(self._run, hold, driver, [slot], body), cancel=cancel)
+        finally:
+            hold.abandon()
+
+    async def serve(self, driver: Driver, body: Body[object], *, cancel: bool = False) -> None:
+        campaign = Campaign(self.engine())
+        self.campaigns.append(campaign)
+        try:
+            await campaign.conduct(partial(self._serve, campaign, driver, body, cancel))
+        finally:
+            self.campaigns.remove(campaign)
+
+    async def _serve(self, campaign: Campaign, driver: Driver, body: Body[object], cancel: bool) -> None:
+        engine, began = campaign.engine, _wall()
+        with campaign.hold(self.name, sibling("servers", self.key)) as presence:
+            await enrol(presence, driver, engine.body, campaign)
+            in_step = await self._is_ahead_of_peers(campaign, driver, presence)
+            while not campaign.is_set:
+                last = await self._load(engine, driver, FOREVER, campaign)
+                current = self.slots.current(moment := _wall())
+                due = self._since(last, current) if in_step else [current] if last or current > began else []
+                in_step = False
+                if not self._pending(last, due):
+                    await _sleep_until(driver, self.slots.after(moment), campaign)
+                    continue
+                # Waiting for the lock while a peer runs the slot is what makes the takeover immediate.
+                with campaign.hold(self.name, self.key) as hold:
+                    await acquire(hold, driver, Terms(tireless=True))
+                    try:
+                        await Block(hold).around(driver, partial(self._run, hold, driver, due, body), cancel=cancel)
+                    except Exception as error:
+                        if engine.inherited:
+                            raise
+                        if not (isinstance(error, LeaseLost) and hold.lost):
+                            log.exception("the job %r failed", self.name)
+                        period = (self.slots.after(moment) - current).total_seconds()
+                        await driver.sleep(min(period / 4, 1), campaign)  # a peer gets the next attempt
+            await presence.release(driver)
+
+    async def _is_ahead_of_peers(self, campaign: Campaign, driver: Driver, presence: Hold) -> bool:
+        """Whether slots that look missed are only not yet due for peers whose clocks are behind this one."""
+        engine = campaign.engine
+        last = await self._load(engine, driver, FOREVER, campaign)
+        if len(due := self._since(last, self.slots.current(_wall()))) < 2:
+            return False
+        if len(await engine.ask(driver, engine.backend.ids, presence.key, until=FOREVER, stop=campaign)) < 2:
+            return False
+        await driver.sleep(1.5 * (due[1] - due[0]).total_seconds(), campaign)
+        return await self._load(engine, driver, FOREVER, campaign) != last
+
+    def _since(self, last: Run | None, current: datetime) -> list[datetime]:
+        """The slots from the end of the last run to `current`, if clocks can explain the gap."""
+        if not last or current - (start := max(last.slot, last.ended or last.slot)) > EARLY:
+            return [current]
+        slots = []
+        while (start := self.slots.after(start)) < current:
+            slots.append(start)
+        return [*slots, current]
+
+    async def _load(self, engine: Engine, driver: Driver, until: float | None, stop: Flag | None = None) -> Run | None:
+        last = history.parse(await engine.ask(driver, engine.backend.load, self.key, until=until, stop=stop))
+        if last and last.slot > _wall() + TOO_FAR_AHEAD:
+            raise ConfigError(
+                f"the job {self.name!r} last ran for {last.slot.isoformat()}, which is in the future, on "
+                f"{last.runner!r}: correct that server's clock or this one's; if it was that one, then call "
+                f"job.reset() or run `leaderlib reset NAME`"
+            )
+        return last
+
+    def _pending(self, last: Run | None, due: list[datetime]) -> list[tuple[datetime, int]]:
+        """The slot and attempt of each run that is owed, an unfinished one first."""
+        again = [(last.slot, last.attempt + 1)] if last and last.outcome != "done" else []
+        fresh = [(slot, 1) for slot in due if not last or slot > last.slot]
+        return [(slot, attempt) for slot, attempt in again + fresh if attempt <= self.attempts]
+
+    async def _run(self, hold: Hold, driver: Driver, due: list[datetime], body: Body[R]) -> R | Skipped:
+        last = await self._load(hold.engine, driver, None)
+        result: R | Skipped = SKIPPED
+        for slot, attempt in self._pending(last, due):
+            if hold.asked:
+                break
+            if last and last.outcome != "done" and last.attempt >= self.attempts:
+                log.error("the job %r gave up on %s after %d attempts", self.name, last.slot, last.attempt)
+            last = None
+            this = Run(slot.astimezone(self.slots.zone), attempt, hold.engine.identity, hold.stake.token, "running")
+            await _store(hold, driver, records.dump(**history.to_json(this)))
+            hold.check()
+            token = history.running.set(this)
+            try:
+                result = await body()
+            except Exception:
+                with contextlib.suppress(LeaseLost, Unavailable):  # left as running, it is tried again all the same
+                    await self._record_end(hold, driver, this._replace(outcome="failed"))
+                raise
+            finally:
+                history.running.reset(token)
+            await self._record_end(hold, driver, this._replace(outcome="done"))
+        return result
+
+    async def _record_end(self, hold: Hold, driver: Driver, this: Run) -> None:
+        hold.check()  # work that stopped because its lease was lost is not done
+        await _store(hold, driver, records.dump(**history.to_json(this._replace(ended=_wall()))))
+
+
+class _Job(Generic[P]):
+    def __init__(self, schedule: Schedule, function: Callable[P, Any]) -> None:
+        functools.update_wrapper(self, function)  # type: ignore[arg-type]
+        self._schedule = schedule
+        self._function = function
+
+    def __get__(self, instance: object, _: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)  # type: ignore[arg-type]
+
+    def stop(self) -> None:
+        """End `serve`, and wait for a run that is under way."""
+        run(self._stop(THREAD))
+
+    async def astop(self) -> None:
+        await self._stop(self._schedule.engine().loop_driver)
+
+    def last_run(self) -> Run | None:
+        """The latest attempt on any server, or None if there has been none."""
+        return run(history.last_run(self._schedule.engine(), THREAD, self._schedule.key))
+
+    async def alast_run(self) -> Run | None:
+        engine = self._schedule.engine()
+        return await history.last_run(engine, engine.loop_driver, self._schedule.key)
+
+    def reset(self) -> None:
+        """Forget the history, once no run is under way. The current slot may then run again."""
+        run(reset(self._schedule.engine(), THREAD, self._schedule.name, FOREVER))
+
+    async def areset(self) -> None:
+        engine = self._schedule.engine()
+        await reset(engine, engine.loop_driver, self._schedule.name, FOREVER)
+
+    async def _stop(self, driver: Driver) -> None:
+        for campaign in self._schedule.campaigns.copy():
+            await campaign.stop(driver)
+
+    async def _call(self, driver: Driver, body: Body[R]) -> R | Skipped:
+        started, ran, reason = now(), False, "its slot is done, or has had all its attempts"
+
+        async def noted() -> R:
+            nonlocal ran
+            ran = True
+            return await body()
+
+        try:
+            result = await self._schedule.once(driver, noted, cancel=driver is not THREAD)
+            if ran:
+                return result
+        except Busy as busy:
+            if ran:
+                raise
+            reason = str(busy)
+        return skip(self._schedule.engine(), self._schedule.name, started, reason)
+
+
+class Job(_Job[P], Generic[P, R]):
+    """A scheduled function."""
+
+    def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> R | Skipped:
+        """Run the current slot. Returns SKIPPED if it is done or another is running it."""
+        return run(self._call(THREAD, partial(THREAD.call_user, self._bound(arguments, keywords))))
+
+    def serve(self, *arguments: P.args, **keywords: P.kwargs) -> None:
+        """Run each slot as it comes, until `stop`. Failures are logged and outages ridden out. Raises ConfigError."""
+        run(self._schedule.serve(THREAD, partial(THREAD.call_user, self._bound(arguments, keywords))))
+
+    async def aserve(self, *arguments: P.args, **keywords: P.kwargs) -> None:
+        """Like `serve`, with each run on a thread."""
+        driver = self._schedule.engine().loop_driver
+        await self._schedule.serve(driver, partial(driver.call_user, self._bound(arguments, keywords)))
+
+    def _bound(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Callable[[], R]:
+        return lambda: finished(self._function(*arguments, **keywords))
+
+
+class AsyncJob(_Job[P], Generic[P, R]):
+    """A scheduled coroutine function. A lost lease cancels it."""
+
+    async def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> R | Skipped:
+        return await self._call(self._schedule.engine().loop_driver, partial(self._function, *arguments, **keywords))
+
+    def serve(self, *arguments: P.args, **keywords: P.kwargs) -> None:
+        """`aserve`, on an event loop of its own."""
+        import asyncio
+
+        asyncio.run(self.aserve(*arguments, **keywords))
+
+    async def aserve(self, *arguments: P.args, **keywords: P.kwargs) -> None:
+        body = partial(self._function, *arguments, **keywords)
+        await self._schedule.serve(self._schedule.engine().loop_driver, body, cancel=True)
+
+
+class JobDecorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> AsyncJob[P, R]: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> Job[P, R]: ...
+
+
+def job(schedule: Schedule, function: Callable[..., Any]) -> Any:
+    return (AsyncJob if is_coroutine_function(function) else Job)(schedule, function)
