@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tests.servers.base import Service, free_port, program
 
-JARS = ["zookeeper", "slf4j-nop", "metrics-core", "snappy-java"]
+JARS = ["zookeeper", "slf4j-simple", "netty-codec"]  # the first names the rest, but forgets what TLS needs
 SMALL_JVM = ["-Xmx256m", "-Xms16m", "-Xss256k", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData"]
 
 
@@ -45,6 +45,7 @@ def zookeeper_command(folder, node, peers=(), settings=None):
         program("java"),
         *SMALL_JVM,
         "-Dzookeeper.jmx.log4j.disable=true",
+        "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
         "-Dznode.container.checkIntervalMs=1000",
         *("-cp", ":".join(f"/usr/share/java/{jar}.jar" for jar in JARS)),
         "org.apache.zookeeper.server.quorum.QuorumPeerMain",
