@@ -56,20 +56,18 @@ class _Link:
             if self._sessions or self._pinned:
                 self._send()
             else:
-                self._dismiss()
+                self.dismiss()
 
-    def pin(self) -> int:
-        """Start the guard and keep it. It will not act while any process has the returned descriptor open."""
+    def pin(self) -> tuple[int, int]:
+        """Start the guard and keep it. Returns its process id, and a descriptor that holds it back while open."""
         with self._lock:
             self._pinned = True
-            if not self._process:
-                self._start()
-            return self._pipe
+            return (self._process or self._start()).pid, self._pipe
 
-    def _start(self) -> None:
+    def _start(self) -> subprocess.Popen[bytes]:
         if self._pinned and self._process:
             raise OSError("it has died, and a new one could not tell when the command has ended")
-        self._dismiss()
+        self.dismiss()
         theirs, self._pipe = os.pipe()
         try:
             self._process = subprocess.Popen(
@@ -82,14 +80,16 @@ class _Link:
             )
         finally:
             os.close(theirs)
+        return self._process
 
-    def _dismiss(self) -> None:
-        if self._process:
-            self._process.kill()
-            self._process.wait()
-        if self._pipe >= 0:
-            os.close(self._pipe)
-        self._process, self._pipe = None, -1
+    def dismiss(self) -> None:
+        with self._lock:
+            if self._process:
+                self._process.kill()
+                self._process.wait()
+            if self._pipe >= 0:
+                os.close(self._pipe)
+            self._process, self._pipe = None, -1
 
     def _send(self) -> None:
         with open(self._pipe, "w", closefd=False) as pipe:

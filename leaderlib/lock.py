@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from threading import get_ident
 from types import TracebackType
 from typing import Generic, TypeVar
@@ -10,9 +11,9 @@ from typing import Generic, TypeVar
 from leaderlib.clock import now
 from leaderlib.core.acquisition import Terms, acquire
 from leaderlib.core.block import Block
-from leaderlib.core.drivers import THREAD, Driver, run
+from leaderlib.core.drivers import THREAD, Driver, Flag, run
 from leaderlib.core.engine import Engine
-from leaderlib.core.hold import Hold
+from leaderlib.core.hold import Hold, holding
 from leaderlib.core.lease import Lease, patience
 from leaderlib.durations import Duration, seconds
 from leaderlib.errors import LeaderlibError
@@ -32,6 +33,22 @@ def terms_of(timeout: Duration | None, max_hold: Duration | None) -> Terms:
     if timeout is None and max_hold is None:
         return _DEFAULT_TERMS
     return Terms(patience(timeout), None if max_hold is None else seconds(max_hold, "max_hold", least=0.001))
+
+
+async def under_lock(
+    engine: Engine,
+    driver: Driver,
+    name: str,
+    terms: Terms,
+    body: Callable[[Hold], Awaitable[T]],
+    *,
+    stop: Flag | None = None,
+    cancel: bool = False,
+) -> T:
+    """A critical section as steps. `stop` ends its wait with Stopped, or asks its body to stop."""
+    with holding(engine, name, key_of(name), stop or Flag()) as hold:
+        await acquire(hold, driver, terms)
+        return await Block(hold).around(driver, partial(body, hold), cancel=cancel)
 
 
 class _Section(Generic[T]):

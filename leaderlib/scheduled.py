@@ -22,19 +22,24 @@ from leaderlib.core.drivers import FOREVER, THREAD, Driver, Flag, run
 from leaderlib.core.engine import Engine
 from leaderlib.core.hold import Hold
 from leaderlib.core.queue import sibling
+from leaderlib.core.retry import Stopped
 from leaderlib.errors import Busy, ConfigError, LeaseLost, Unavailable
 from leaderlib.events import log
 from leaderlib.group import enrol
 from leaderlib.history import Run
-from leaderlib.lock import key_of
+from leaderlib.lock import key_of, under_lock
 from leaderlib.singletons import SKIPPED, Skipped, finished, is_coroutine_function, skip
 from leaderlib.slots import EARLY, Slots
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Body = Callable[[], Awaitable[R]]
+Body = Callable[[Hold], Awaitable[R]]
 
 TOO_FAR_AHEAD = timedelta(minutes=5)
+
+
+class Failure(Exception):
+    """A job's failure that needs no traceback in the log."""
 
 
 def _wall() -> datetime:
@@ -50,12 +55,7 @@ async def _sleep_until(driver: Driver, moment: datetime, stop: Flag) -> None:
 
 async def reset(engine: Engine, driver: Driver, name: str, timeout: float) -> None:
     """Forget a job's history. Raises Busy while it runs."""
-    hold = Hold(engine, name, key_of(name))
-    try:
-        await acquire(hold, driver, Terms(timeout))
-        await Block(hold).around(driver, partial(_store, hold, driver, records.dump()))
-    finally:
-        hold.abandon()
+    await under_lock(engine, driver, name, Terms(timeout), lambda hold: _store(hold, driver, records.dump()))
 
 
 async def _store(hold: Hold, driver: Driver, value: str) -> None:
@@ -81,23 +81,27 @@ class Schedule:
         self.attempts = attempts
         self.campaigns: list[Campaign] = []
 
-    async def once(self, driver: Driver, body: Body[R], *, cancel: bool = False, timeout: float = 0) -> R | Skipped:
-        """Run the slot that is meant, unless it is done. Raises Busy only if another has the job."""
+    async def once(
+        self, driver: Driver, body: Body[R], *, cancel: bool = False, timeout: float = 0, stop: Flag | None = None
+    ) -> R | Skipped:
+        """Run the slot that is meant, unless it is done. Raises Busy if another has the job."""
         engine = self.engine()
-        engine.check_open()
         slot = self.slots.meant(_wall())
-        await _sleep_until(driver, slot, engine.closing)
-        if not self._pending(await self._load(engine, driver, None), [slot]):
+        await _sleep_until(driver, slot, stop or engine.closing)
+        if stop and stop.is_set:
+            raise Stopped
+        engine.check_open()
+        if not self._pending(await self._load(engine, driver, None, stop), [slot]):
             return SKIPPED
-        hold = Hold(engine, self.name, self.key)
-        try:
-            await acquire(hold, driver, Terms(timeout))
-            return await Block(hold).around(driver, partial(self._run, hold, driver, [slot], body), cancel=cancel)
-        finally:
-            hold.abandon()
+        steps = partial(self._run, driver, [slot], body)
+        return await under_lock(engine, driver, self.name, Terms(timeout), steps, stop=stop, cancel=cancel)
 
-    async def serve(self, driver: Driver, body: Body[object], *, cancel: bool = False) -> None:
+    async def serve(
+        self, driver: Driver, body: Body[object], *, cancel: bool = False, stop: Flag | None = None
+    ) -> None:
         campaign = Campaign(self.engine())
+        if stop:
+            stop.listen(campaign.set)
         self.campaigns.append(campaign)
         try:
             await campaign.conduct(partial(self._serve, campaign, driver, body, cancel))
@@ -121,12 +125,14 @@ class Schedule:
                 with campaign.hold(self.name, self.key) as hold:
                     await acquire(hold, driver, Terms(tireless=True))
                     try:
-                        await Block(hold).around(driver, partial(self._run, hold, driver, due, body), cancel=cancel)
+                        await Block(hold).around(driver, partial(self._run, driver, due, body, hold), cancel=cancel)
                     except Exception as error:
-                        if engine.inherited:
+                        if engine.inherited or isinstance(error, Stopped):
                             raise
                         if not (isinstance(error, LeaseLost) and hold.lost):
-                            log.exception("the job %r failed", self.name)
+                            log.error(
+                                "the job %r failed: %s", self.name, error, exc_info=not isinstance(error, Failure)
+                            )
                         period = (self.slots.after(moment) - current).total_seconds()
                         await driver.sleep(min(period / 4, 1), campaign)  # a peer gets the next attempt
             await presence.release(driver)
@@ -167,7 +173,7 @@ class Schedule:
         fresh = [(slot, 1) for slot in due if not last or slot > last.slot]
         return [(slot, attempt) for slot, attempt in again + fresh if attempt <= self.attempts]
 
-    async def _run(self, hold: Hold, driver: Driver, due: list[datetime], body: Body[R]) -> R | Skipped:
+    async def _run(self, driver: Driver, due: list[datetime], body: Body[R], hold: Hold) -> R | Skipped:
         last = await self._load(hold.engine, driver, None)
         result: R | Skipped = SKIPPED
         for slot, attempt in self._pending(last, due):
@@ -181,7 +187,7 @@ class Schedule:
             hold.check()
             token = history.running.set(this)
             try:
-                result = await body()
+                result = await body(hold)
             except Exception:
                 with contextlib.suppress(LeaseLost, Unavailable):  # left as running, it is tried again all the same
                     await self._record_end(hold, driver, this._replace(outcome="failed"))
@@ -235,10 +241,10 @@ class _Job(Generic[P]):
     async def _call(self, driver: Driver, body: Body[R]) -> R | Skipped:
         started, ran, reason = now(), False, "its slot is done, or has had all its attempts"
 
-        async def noted() -> R:
+        async def noted(hold: Hold) -> R:
             nonlocal ran
             ran = True
-            return await body()
+            return await body(hold)
 
         try:
             result = await self._schedule.once(driver, noted, cancel=driver is not THREAD)
@@ -256,26 +262,26 @@ class Job(_Job[P], Generic[P, R]):
 
     def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> R | Skipped:
         """Run the current slot. Returns SKIPPED if it is done or another is running it."""
-        return run(self._call(THREAD, partial(THREAD.call_user, self._bound(arguments, keywords))))
+        return run(self._call(THREAD, self._body(THREAD, arguments, keywords)))
 
     def serve(self, *arguments: P.args, **keywords: P.kwargs) -> None:
         """Run each slot as it comes, until `stop`. Failures are logged and outages ridden out. Raises ConfigError."""
-        run(self._schedule.serve(THREAD, partial(THREAD.call_user, self._bound(arguments, keywords))))
+        run(self._schedule.serve(THREAD, self._body(THREAD, arguments, keywords)))
 
     async def aserve(self, *arguments: P.args, **keywords: P.kwargs) -> None:
         """Like `serve`, with each run on a thread."""
         driver = self._schedule.engine().loop_driver
-        await self._schedule.serve(driver, partial(driver.call_user, self._bound(arguments, keywords)))
+        await self._schedule.serve(driver, self._body(driver, arguments, keywords))
 
-    def _bound(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Callable[[], R]:
-        return lambda: finished(self._function(*arguments, **keywords))
+    def _body(self, driver: Driver, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Body[R]:
+        return lambda _: driver.call_user(lambda: finished(self._function(*arguments, **keywords)))
 
 
 class AsyncJob(_Job[P], Generic[P, R]):
     """A scheduled coroutine function. A lost lease cancels it."""
 
     async def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> R | Skipped:
-        return await self._call(self._schedule.engine().loop_driver, partial(self._function, *arguments, **keywords))
+        return await self._call(self._schedule.engine().loop_driver, lambda _: self._function(*arguments, **keywords))
 
     def serve(self, *arguments: P.args, **keywords: P.kwargs) -> None:
         """`aserve`, on an event loop of its own."""
@@ -284,8 +290,8 @@ class AsyncJob(_Job[P], Generic[P, R]):
         asyncio.run(self.aserve(*arguments, **keywords))
 
     async def aserve(self, *arguments: P.args, **keywords: P.kwargs) -> None:
-        body = partial(self._function, *arguments, **keywords)
-        await self._schedule.serve(self._schedule.engine().loop_driver, body, cancel=True)
+        driver = self._schedule.engine().loop_driver
+        await self._schedule.serve(driver, lambda _: self._function(*arguments, **keywords), cancel=True)
 
 
 class JobDecorator(Protocol):

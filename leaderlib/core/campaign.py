@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from threading import get_ident
 from typing import TypeVar
 
 from leaderlib.core.drivers import FOREVER, THREAD, Driver, Flag
 from leaderlib.core.engine import Engine
-from leaderlib.core.hold import Hold
+from leaderlib.core.hold import Hold, holding
 from leaderlib.core.retry import Stopped
 from leaderlib.errors import ConfigError
 
@@ -53,16 +53,8 @@ class Campaign(Flag):
             self._done.set()
         return None
 
-    @contextlib.contextmanager
-    def hold(self, name: str, key: str) -> Iterator[Hold]:
-        """A hold that is asked to stop when the campaign is, and is abandoned afterwards."""
-        hold = Hold(self.engine, name, key)
-        self.listen(hold.ask_to_stop)
-        try:
-            yield hold
-        finally:
-            self.unlisten(hold.ask_to_stop)
-            hold.abandon()
+    def hold(self, name: str, key: str) -> contextlib.AbstractContextManager[Hold]:
+        return holding(self.engine, name, key, self)
 
     def is_caller(self, driver: Driver) -> bool:
         """Whether the loop has to wait for the caller, who therefore must not wait for the loop."""

@@ -220,8 +220,8 @@ class Engine:
         if self._guard:
             self._guard.closed(session.id)
         with self.lock:
+            last = self._closed and self.sessions == {session}
             self.sessions.discard(session)
-            last = self._closed and not self.sessions
         if last:
             self.backend.disconnect()
 
@@ -263,6 +263,7 @@ class Engine:
         else:
             for session in sessions:
                 session.end("the coordinator was closed", quietly=True)
+        self.reports.drain(CLOSE_SECONDS)
 
     def _close_session(self, session: Session, deadline: float) -> None:
         for hold in session.holds():

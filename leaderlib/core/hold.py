@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
@@ -219,3 +220,15 @@ class Hold(Flag):
     def _report(self, kind: Literal["acquired", "released"], duration: float) -> None:
         if self._is_reported():
             self.engine.emit(Event(kind, self.name, self.stake.token, duration))
+
+
+@contextlib.contextmanager
+def holding(engine: Engine, name: str, key: str, stop: Flag) -> Iterator[Hold]:
+    """A hold that is asked to stop when `stop` is set, and is abandoned afterwards."""
+    hold = Hold(engine, name, key)
+    try:
+        stop.listen(hold.ask_to_stop)
+        yield hold
+    finally:
+        stop.unlisten(hold.ask_to_stop)
+        hold.abandon()

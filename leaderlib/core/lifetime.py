@@ -17,7 +17,7 @@ engines: WeakSet[Engine] = WeakSet()
 _inherited: list[Engine] = []  # kept, so that no finaliser speaks on one of the parent's sockets
 
 
-def _close_all() -> None:
+def close_all() -> None:
     for engine in list(engines):
         engine.close()
 
@@ -39,10 +39,10 @@ def close_with_worker_process() -> None:
 
         def close_if_done() -> None:
             if all(thread.daemon or thread is threading.current_thread() for thread in threading.enumerate()):
-                _close_all()
+                close_all()
 
         Finalize(None, close_if_done, exitpriority=0)
 
 
-atexit.register(_close_all)
+atexit.register(close_all)
 os.register_at_fork(after_in_child=_forked)

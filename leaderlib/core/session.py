@@ -239,6 +239,7 @@ class Session:
         if self._drained.is_set and not self._closed:
             self._backend.close(self.id, deadline)
             self._closed = True
+            self._engine.forget(self)
 
     def _close_when_possible(self) -> None:
         # Left alone, the session would outlast its TTL: a client library may go on pinging, a service that

@@ -48,6 +48,13 @@ class Workers:
         except RuntimeError:  # some versions of Python start no thread in an exit handler
             self._serve(patience=0)
 
+    def drain(self, timeout: float) -> None:
+        """With one thread: wait until what has been submitted so far is done."""
+        if self._unfinished:
+            done = threading.Event()
+            self.submit(done.set)
+            done.wait(timeout)
+
     def _serve(self, patience: float = IDLE_SECONDS) -> None:
         while True:
             try:

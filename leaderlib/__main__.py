@@ -1,0 +1,3 @@
+from leaderlib.cli import main
+
+raise SystemExit(main())

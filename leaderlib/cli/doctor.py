@@ -1,0 +1,92 @@
+"""`leaderlib doctor`: tries everything that the library will ask of the service, on a key of its own."""
+
+from __future__ import annotations
+
+import json
+import threading
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from leaderlib import records
+from leaderlib.cli.arguments import connect
+from leaderlib.cli.exits import BAD_CONFIGURATION, UNAVAILABLE
+from leaderlib.cli.tables import show
+from leaderlib.clock import now
+from leaderlib.contract import Finding, NotYet, SessionGone
+from leaderlib.core.drivers import THREAD, run
+from leaderlib.core.engine import Engine
+from leaderlib.errors import ConfigError, Unavailable
+
+T = TypeVar("T")
+
+KEY = "doctor/probe"
+_REACH = "check the URL's host and port, that the service is running and has a quorum, and any firewall between"
+
+
+def main(options: Namespace) -> int:
+    findings: list[Finding] = []
+    status = 0
+    try:
+        with connect(options) as coordinator:
+            findings.extend(_examine(coordinator._engine()))
+    except (Unavailable, SessionGone) as error:
+        findings.append(Finding("reach", str(error) or "the service ended a new session", _REACH))
+        status = UNAVAILABLE
+    except ConfigError as error:
+        findings.append(Finding("configuration", str(error), "correct this, and run doctor again"))
+        status = BAD_CONFIGURATION
+    verdicts = ["warning" if finding.cure else "ok" for finding in findings]
+    if status:
+        verdicts[-1] = "failed"
+    if options.json:
+        checks = [finding._asdict() | {"verdict": verdict} for finding, verdict in zip(findings, verdicts, strict=True)]
+        print(json.dumps({"ok": not status, "checks": checks}, indent=2))
+    else:
+        rows = [(verdict, *finding) for finding, verdict in zip(findings, verdicts, strict=True)]
+        show("", ["", *Finding._fields], rows)
+    return status
+
+
+def _examine(engine: Engine) -> Iterator[Finding]:
+    backend = engine.backend
+
+    def ask(request: Callable[..., T], *arguments: object) -> T:
+        return run(engine.ask(THREAD, request, *arguments))
+
+    ask(backend.read, KEY)
+    started = now()
+    ask(backend.read, KEY)
+    yield Finding("reach", f"a read takes {(now() - started) * 1000:.1f} ms")
+    yield from ask(backend.diagnose)
+
+    session = ask(engine.live_session)
+    granted = session.deadline.ttl
+    cure = "" if 0.95 < granted / backend.ttl < 1.05 else f"ask for ttl={granted:g}, or change the service's limits"
+    yield Finding("TTL", f"asked for {backend.ttl:g} s, granted {granted:g} s", cure)
+
+    stake = session.stake(KEY, session.new_id(), engine.body)
+    woken = threading.Event()
+    backend.watch(KEY, woken.set)
+    try:
+        watching = woken.wait(engine.connect_timeout)
+        woken.clear()
+        ask(session.claim, stake, None)
+        if not stake.token:
+            yield Finding("claim", "another doctor is at work", "run doctor again")
+            return
+        ask(backend.renew, session.id, [stake])
+        ask(backend.store, stake, records.dump())
+        ask(backend.load, KEY)
+        ask(backend.keys, "doctor")
+        ask(backend.release, stake)
+        yield Finding("rights", f"may claim, renew, store, list and release (token {stake.token})")
+        if watching and woken.wait(engine.connect_timeout):
+            yield Finding("notifications", "a change wakes its watchers")
+        else:
+            cure = "grant the right to watch or subscribe, and check any proxy between; until then handovers are slow"
+            yield Finding("notifications", "a change woke no watcher", cure)
+    except NotYet as delay:
+        yield Finding("claim", str(delay), f"wait {delay.seconds:.0f} s, and run doctor again")
+    finally:
+        backend.unwatch(KEY)

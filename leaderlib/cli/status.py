@@ -1,0 +1,81 @@
+"""`leaderlib status`."""
+
+from __future__ import annotations
+
+import json
+from argparse import Namespace
+from typing import Any
+
+from leaderlib import history
+from leaderlib.cli.arguments import connect
+from leaderlib.cli.exits import printable
+from leaderlib.cli.tables import show
+from leaderlib.core.drivers import THREAD, run
+from leaderlib.core.engine import Engine
+from leaderlib.partitions import assignment
+from leaderlib.records import encode, holder_of, name_of
+
+Report = dict[str, list[dict[str, Any]]]
+
+
+def main(options: Namespace) -> int:
+    with connect(options) as coordinator:
+        report = _gather(coordinator._engine(), options.name)
+    if options.json:
+        print(json.dumps(report, indent=2))
+    elif any(report.values()):
+        _show(report)
+    else:
+        print("nothing is held" if options.name is None else f"nobody holds {printable(repr(options.name))}")
+    return 0
+
+
+def _gather(engine: Engine, only: str | None) -> Report:
+    backend = engine.backend
+
+    def keys(kind: str) -> list[str]:
+        if only is not None:
+            return [f"{kind}/{encode(only)}"]
+        return sorted(run(engine.ask(THREAD, backend.keys, kind)))
+
+    def holders(key: str) -> list[dict[str, Any]]:
+        found = sorted(run(engine.ask(THREAD, backend.read, key)), key=lambda record: record.token)
+        return [holder_of(record)._asdict() for record in found]
+
+    report: Report = {"holders": [], "jobs": [], "groups": [], "partitions": []}
+    for key in keys("lock"):
+        report["holders"] += [{"name": name_of(key), **holder} for holder in holders(key)]
+        if last := run(history.last_run(engine, THREAD, key)):
+            report["jobs"].append({"name": name_of(key), **history.to_json(last)})
+    for key in keys("members"):
+        if members := holders(key):
+            report["groups"].append({"name": name_of(key), "members": members})
+    for key in keys("controller"):
+        if stored := assignment.parse(run(engine.ask(THREAD, backend.load, key))):
+            report["partitions"].append(
+                {
+                    "name": name_of(key),
+                    "controller": next((holder["identity"] for holder in holders(key)), None),
+                    "epoch": stored.epoch,
+                    "members": [member["identity"] for member in holders(f"roster/{encode(name_of(key))}")],
+                    "assignment": [{"number": number, **each._asdict()} for number, each in enumerate(stored)],
+                }
+            )
+    return report
+
+
+def _show(report: Report) -> None:
+    def table(title: str, fields: str, rows: list[dict[str, Any]]) -> None:
+        if rows:
+            cells = ([row[field] for field in fields.split()] for row in rows)
+            show(title, fields.split(), ([", ".join(c) if isinstance(c, tuple) else c for c in row] for row in cells))
+
+    table("Holders", "name identity token value", report["holders"])
+    table("Scheduled jobs", "name slot outcome attempt runner token", report["jobs"])
+    for group in report["groups"]:
+        table(f"Group {group['name']}", "identity token value", group["members"])
+    for each in report["partitions"]:
+        members = ", ".join(each["members"]) or "none"
+        title = f"controller {each['controller'] or 'none'}, epoch {each['epoch']}, members {members}"
+        print(printable(f"Partitions {each['name']}: {title}"))
+        table("", "number leader replicas in_sync", each["assignment"])

@@ -1,0 +1,133 @@
+"""The process between `leaderlib run` and its command. It ends the command's whole tree on time, come what may.
+
+The wrapper only keeps moving two deadlines, so a frozen wrapper lets them pass. A killed one closes the connection.
+The supervisor has its own process group, so that a signal to the wrapper's spares it, and it adopts every orphan, so
+that no descendant escapes. It holds the guard's pipe, so the name is not freed before it has finished.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+import subprocess
+import sys
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+from leaderlib.clock import now
+
+LEFTOVER_SECONDS = 1.0
+"""From SIGTERM to SIGKILL, for what the command leaves behind."""
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Start(NamedTuple):
+    command: list[str]
+    environment: dict[str, str]
+    group: int
+    deadlines: Deadlines
+
+
+class Deadlines(NamedTuple):
+    terminate_at: float
+    kill_at: float
+
+
+class Ended(NamedTuple):
+    status: int
+    """Negative for a signal."""
+    cut_short: bool = False
+    complaint: str = ""
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        import ctypes
+
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def signal_descendants(number: int, *, spare: int | None = None) -> bool:
+    """Says whether any was alive."""
+    import psutil
+
+    alive = False
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if process.pid != spare:
+                alive |= process.status() != psutil.STATUS_ZOMBIE
+                process.send_signal(number)
+    return alive
+
+
+def _prepare_command() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _supervise(wrapper: Connection, children_changed: int, start: Start) -> Ended:
+    try:
+        command = subprocess.Popen(
+            start.command,
+            env=start.environment,
+            close_fds=False,
+            process_group=start.group,  # the wrapper's, which has the terminal
+            preexec_fn=_prepare_command,
+        )
+    except OSError as error:
+        return Ended(127 if isinstance(error, FileNotFoundError) else 126, complaint=error.strerror or str(error))
+    terminate_at, kill_at = start.deadlines
+    terminating = cut_short = False
+    while True:
+        try:
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                if child[0] == command.pid:
+                    command.returncode = os.waitstatus_to_exitcode(child[1])
+                    terminate_at, kill_at = 0, min(kill_at, now() + LEFTOVER_SECONDS)
+        except ChildProcessError:  # the only proof that the whole tree is gone
+            return Ended(command.returncode, cut_short)
+        if now() >= kill_at or (now() >= terminate_at and not terminating):
+            terminating, cut_short = True, cut_short or command.returncode is None
+            signal_descendants(signal.SIGKILL if now() >= kill_at else signal.SIGTERM)
+        wait = max((kill_at if terminating else terminate_at) - now(), 0.002)
+        ready, _, _ = select.select([children_changed, *([] if wrapper.closed else [wrapper.fileno()])], [], [], wait)
+        if children_changed in ready:
+            os.read(children_changed, 4096)
+        elif ready:
+            try:
+                message = wrapper.recv()
+            except (EOFError, ConnectionError):
+                wrapper.close()
+                message = Deadlines(0, 0)
+            if isinstance(message, Deadlines):
+                terminate_at, kill_at = (
+                    message.terminate_at,
+                    min(kill_at, message.kill_at) if terminating else message.kill_at,
+                )
+            elif command.returncode is None:
+                os.kill(command.pid, message)
+
+
+def serve(descriptor: int) -> None:
+    os.set_inheritable(descriptor, False)
+    wrapper = Connection(descriptor)
+    adopt_orphans()
+    children_changed, notifier = os.pipe()
+    os.set_blocking(notifier, False)
+    signal.set_wakeup_fd(notifier, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            if not wrapper.poll():  # while idle, rather than when the wrapper has just been killed
+                import psutil  # noqa: F401
+            if isinstance(message := wrapper.recv(), Start):
+                wrapper.send(_supervise(wrapper, children_changed, message))
+    os._exit(0)

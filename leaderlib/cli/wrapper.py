@@ -1,0 +1,112 @@
+"""The side of `leaderlib run` that has the lease: it directs the supervisor, and passes signals on."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+from multiprocessing import Pipe
+
+from leaderlib import guard
+from leaderlib.cli import supervisor
+from leaderlib.cli.supervisor import Deadlines, Ended, Start
+from leaderlib.clock import now
+from leaderlib.core.drivers import Flag
+from leaderlib.core.hold import Hold
+from leaderlib.core.retry import Stopped
+
+_ENDING = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
+_PASSED_ON = {*_ENDING, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2}
+_SI_KERNEL = 0x80
+
+
+class Wrapper:
+    """Make it before any thread starts, so that all of them block the signals that it passes on."""
+
+    def __init__(self, command: list[str]) -> None:
+        self.stop = Flag()
+        """Set by a signal that asks to end."""
+        self.stopped_by = 0
+        self._command = command
+        self._lock = threading.RLock()
+        self._running = False
+        self._signals = {number for number in _PASSED_ON if signal.getsignal(number) is not signal.SIG_IGN}
+        signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
+        supervisor.adopt_orphans()
+        self._start_supervisor()
+        threading.Thread(target=self._pass_signals_on, name="leaderlib-signals", daemon=True).start()
+
+    def _start_supervisor(self) -> None:
+        # Started ahead of the wait for the name, so that a standby takes over without Python's start-up time.
+        self._guard, pipe = guard.link.pin()
+        self._connection, theirs = Pipe()
+        with theirs:
+            for descriptor in pipe, theirs.fileno():
+                os.set_inheritable(descriptor, True)
+            code = f"from {supervisor.__name__} import serve; serve({theirs.fileno()})"
+            self._supervisor = subprocess.Popen([sys.executable, "-P", "-c", code], close_fds=False, process_group=0)
+
+    def _pass_signals_on(self) -> None:
+        while True:
+            if sys.platform == "linux":
+                info = signal.sigwaitinfo(self._signals)
+                number = info.si_signo
+                # Ctrl-C and Ctrl-\ go to the whole process group, so the command already has them.
+                typed = info.si_code == _SI_KERNEL and number in {signal.SIGINT, signal.SIGQUIT}
+            else:
+                number, typed = signal.sigwait(self._signals), False
+            with self._lock:
+                if self._running and not typed:
+                    self._send(number)
+                if number in _ENDING:
+                    self.stopped_by = number
+                    self.stop.set()
+
+    def _send(self, message: object) -> None:
+        with self._lock, contextlib.suppress(OSError):  # `execute` finds out that the supervisor has died
+            self._connection.send(message)
+
+    def execute(self, hold: Hold, variables: dict[str, str]) -> Ended:
+        """Run the command to the end of its last descendant. Raises LeaseLost or Stopped if it is too late to start."""
+        deadline = hold.stake.owner.deadline
+
+        def deadlines() -> Deadlines:
+            invalid_at = min(deadline.valid_until, now() + hold.remaining())
+            return Deadlines(invalid_at, invalid_at + deadline.time_to_kill)
+
+        hold.pinned = True
+        variables |= {"LEADERLIB_FENCING_TOKEN": str(hold.stake.token), "LEADERLIB_NAME": hold.name}
+        if self._supervisor.poll() is not None:
+            self._start_supervisor()
+        with self._lock:
+            hold.check()
+            if self.stop.is_set:
+                raise Stopped
+            self._send(Start(self._command, os.environ | variables, os.getpgrp(), deadlines()))
+            self._running = True
+        hold.on_lost(lambda: self._send(deadlines()))
+        try:
+            while not self._connection.poll(max(min(deadline.interval / 2, hold.remaining() / 2), 0.005)):
+                with self._lock:
+                    self._send(deadlines())
+            ended: Ended = self._connection.recv()
+        except (EOFError, ConnectionError):
+            self._supervisor.wait()  # from now on its children are ours
+            while supervisor.signal_descendants(signal.SIGKILL, spare=self._guard):
+                pass
+            hold.lose("the process that supervised its command was killed")
+            return Ended(-signal.SIGKILL, cut_short=True)
+        finally:
+            self._running = False
+        if ended.cut_short:
+            hold.lose("it could not be renewed in time")
+        return ended
+
+    def close(self) -> None:
+        self._connection.close()
+        self._supervisor.kill()
+        self._supervisor.wait()
+        guard.link.dismiss()
