@@ -12,15 +12,16 @@ from typing import Any, Self
 
 import redis
 
-from leaderlib.backends.redis.link import Link, Server, login, uses_tls
-from leaderlib.backends.redis.safeguards import INFO, OPTIONS, Safeguards, acknowledged, not_yet, parse_info
-from leaderlib.backends.redis.scripts import GONE, GUARDED, HEAD, WHOLE, Command, Scripts, Strays, address, record
-from leaderlib.backends.redis.watcher import Watcher
 from leaderlib.clock import now
 from leaderlib.contract import Backend, Claim, Finding, Grant, Record, SessionGone
 from leaderlib.durations import Duration
 from leaderlib.errors import ConfigError
 from leaderlib.url import Url
+
+from .link import Link, Server, login, uses_tls
+from .safeguards import INFO, OPTIONS, Safeguards, acknowledged, not_yet, parse_info
+from .scripts import GONE, GUARDED, HEAD, WHOLE, Command, Scripts, Strays, address, record
+from .watcher import Watcher
 
 __all__ = ["RedisBackend"]
 

@@ -6,11 +6,12 @@ from typing import NamedTuple, Self
 
 from redis.crc import key_slot
 
-from leaderlib.backends.redis.discovery import DiscoveringBackend
-from leaderlib.backends.redis.link import Server, login, uses_tls
-from leaderlib.backends.redis.safeguards import OPTIONS
 from leaderlib.errors import ConfigError, Unavailable
 from leaderlib.url import Endpoint, Url
+
+from .discovery import DiscoveringBackend
+from .link import Server, login, uses_tls
+from .safeguards import OPTIONS
 
 
 class _Node(NamedTuple):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from abc import abstractmethod
 
-from leaderlib.backends.redis import PrimaryBackend, replica_count
-from leaderlib.backends.redis.link import Server
-from leaderlib.backends.redis.safeguards import Safeguards
 from leaderlib.clock import now, time_left
 from leaderlib.errors import Unavailable
 from leaderlib.url import Endpoint, Url
+
+from . import PrimaryBackend, replica_count
+from .link import Server
+from .safeguards import Safeguards
 
 
 class DiscoveringBackend(PrimaryBackend):

@@ -18,13 +18,15 @@ from typing import Any
 import hiredis
 import redis
 
-from leaderlib.backends.redis.scripts import Command
 from leaderlib.clock import now, time_left
 from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
 from leaderlib.url import Endpoint, Url
 
-pack: Callable[[Command], bytes] = hiredis.pack_command
+from .scripts import Command
+
+pack: Callable[[Any], bytes] = hiredis.pack_command
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_UnixConnection: Any = redis.UnixDomainSocketConnection  # its annotations make it look abstract
 _TLS_RECORD = 16384  # a read of this size leaves nothing in OpenSSL's buffer, where poll would not see it
 
 _LOGIN = "check the user and password"
@@ -52,7 +54,7 @@ class Server:
     def at(cls, endpoint: Endpoint | str, url: Url, login: Sequence[Command]) -> Server:
         """The server at an endpoint, or at the path of a Unix socket."""
         if isinstance(endpoint, str):
-            connection: Callable[..., Any] = partial(redis.UnixDomainSocketConnection, path=endpoint)
+            connection: Callable[..., Any] = partial(_UnixConnection, path=endpoint)
         else:
             kind = partial(_TlsConnection, url) if uses_tls(url) else redis.Connection
             connection = partial(kind, host=endpoint.host, port=endpoint.port, socket_keepalive=True)

@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from leaderlib.backends.redis.link import Link, Server, pack
-from leaderlib.backends.redis.scripts import Command
 from leaderlib.clock import now
 from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
+
+from .link import Link, Server, pack
+from .scripts import Command
 
 _PATIENCE = 0.1
 """How long the rest are waited for once a majority has answered. One that takes longer is dropped."""
@@ -96,7 +97,7 @@ class Panel:
         for seat in self.seats:
             seat.drop()
             if seat.dialling:
-                seat.dialling.add_done_callback(lambda dialled: dialled.exception() or dialled.result().close())
+                seat.dialling.add_done_callback(_hang_up)
 
     def _gather(
         self, seats: Sequence[Seat], request_for: Callable[[Link], bytes], needed: int, deadline: float
@@ -104,7 +105,8 @@ class Panel:
         replies: dict[Seat, Any] = {}
         asked: dict[int, tuple[Seat, Link]] = {}
         ready = select.poll()
-        unasked, lingering = self._muster(seats, needed), False
+        unasked, lingering = seats, False
+        self._muster(seats, needed)
         while True:
             for seat in unasked:
                 if link := seat.link:
@@ -142,7 +144,7 @@ class Panel:
             for seat in unasked:
                 seat.pick_up()
 
-    def _muster(self, seats: Sequence[Seat], needed: int) -> Sequence[Seat]:
+    def _muster(self, seats: Sequence[Seat], needed: int) -> None:
         if absent := [seat for seat in seats if not seat.link]:
             for seat in absent:
                 seat.pick_up()
@@ -150,4 +152,8 @@ class Panel:
             for seat in absent:
                 if not seat.link:
                     seat.dial(urgently=urgently)
-        return seats
+
+
+def _hang_up(dialled: Future[Link]) -> None:
+    if not dialled.exception():
+        dialled.result().close()

@@ -18,15 +18,16 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any, Self
 
-from leaderlib.backends.redis.link import Link, Server, login, uses_tls
-from leaderlib.backends.redis.panel import Panel, Seat
-from leaderlib.backends.redis.safeguards import INFO, OPTIONS, Safeguards, not_yet, parse_info
-from leaderlib.backends.redis.scripts import GONE, GUARDED, HEAD, WHOLE, Command, Scripts, Strays, address, record
-from leaderlib.backends.redis.watcher import Watcher
 from leaderlib.clock import now, time_left
 from leaderlib.contract import Backend, Claim, Finding, Grant, NotYet, Record, SessionGone
 from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
 from leaderlib.url import Url
+
+from .link import Link, Server, login, uses_tls
+from .panel import Panel, Seat
+from .safeguards import INFO, OPTIONS, Safeguards, not_yet, parse_info
+from .scripts import GONE, GUARDED, HEAD, WHOLE, Command, Scripts, Strays, address, record
+from .watcher import Watcher
 
 _DRIFT = 0.01  # how much faster than ours a server's clock may run
 _REPAIR_SHARE = 0.05  # of the TTL, at each renewal
@@ -50,6 +51,8 @@ class RedlockBackend(Backend):
         self._strays = Strays()
         self._sequence = itertools.count(1)
         self._renewals = 0
+        self._released = set[str](), set[str]()
+        """The ids released in this renewal period and in the last, which a repair must not bring back."""
 
     @classmethod
     def from_url(cls, url: Url) -> Self:
@@ -70,6 +73,7 @@ class RedlockBackend(Backend):
 
     def renew(self, session: str, claims: Sequence[Claim], deadline: float) -> Collection[str]:
         self._renewals += 1
+        self._released = set(), self._released[0]
         with self._panel() as panel:
             self._inspect(panel, deadline)
             replies = panel.ask((*self._scripts.renew, session, *self._strays.among(claims)), deadline)
@@ -107,7 +111,8 @@ class RedlockBackend(Backend):
                         return result
 
     def release(self, claim: Claim, deadline: float) -> None:
-        self._ask((*self._scripts.release, claim.session, address(claim), claim.id), deadline)
+        self._released[0].add(claim.id)
+        self._ask(self._removal(claim), deadline)
 
     def read(self, key: str, deadline: float) -> list[Record]:
         return self._read(key, WHOLE, deadline)
@@ -175,8 +180,7 @@ class RedlockBackend(Backend):
                 seat.drop()
 
     def _vote(self, panel: Panel, claim: Claim, unless: str | None, deadline: float) -> Record | None:
-        proposal = (*self._scripts.claim, claim.session, address(claim), claim.id, claim.data, unless or "")
-        replies = panel.ask((*proposal, "", "proposal"), deadline, guarded=(*proposal, "1", "proposal"))
+        replies = panel.ask(self._proposal(claim, unless), deadline, self._proposal(claim, unless, guarded="1"))
         suggested = {seat: reply for seat, reply in replies.items() if type(reply) is int and reply > 0}
         found = {seat: record(*reply) for seat, reply in replies.items() if type(reply) is list}
         own = {seat: each.token for seat, each in found.items() if each.id == claim.id}
@@ -194,7 +198,7 @@ class RedlockBackend(Backend):
                 raise panel.shortfall("too few Redis servers kept the claim")
             return Record(claim.id, token, claim.data, self.ttl)
 
-        panel.tell([*suggested, *own], (*self._scripts.release, claim.session, address(claim), claim.id), deadline)
+        panel.tell([*suggested, *own], self._removal(claim), deadline)
         answers = list(replies.values())
         rivals = [each for each in found.values() if each.id != claim.id]
         if answers.count(GONE) > self._spare:
@@ -232,15 +236,19 @@ class RedlockBackend(Backend):
             if now() > stop or not claim.token or len(lacking) > self._spare:
                 continue
             lacking = [seat for seat in lacking if seat.link and seat.link.guarded_until < now()]
-            panel.tell(
-                lacking,
-                (*self._scripts.claim, claim.session, address(claim), claim.id, claim.data, "", "", "1"),
-                deadline,
-            )
-            seal = (*self._scripts.seal, address(claim), claim.id, claim.token)
-            for seat, sealed in panel.tell(lacking, seal, deadline).items():
-                if sealed:
+            panel.tell(lacking, self._proposal(claim, None), deadline)
+            sealed = panel.tell(lacking, (*self._scripts.seal, address(claim), claim.id, claim.token), deadline)
+            if any(claim.id in ids for ids in self._released):
+                panel.tell(lacking, self._removal(claim), deadline)
+            else:
+                for seat in filter(sealed.get, sealed):
                     held[seat].add(claim.id)
+
+    def _proposal(self, claim: Claim, unless: str | None, guarded: str = "") -> Command:
+        return *self._scripts.claim, claim.session, address(claim), claim.id, claim.data, unless or "", guarded, "1"
+
+    def _removal(self, claim: Claim) -> Command:
+        return *self._scripts.release, claim.session, address(claim), claim.id
 
     def _inspect(self, panel: Panel, deadline: float) -> None:
         infos = {seat.server: parse_info(text) for seat, text in panel.ask(INFO, deadline).items()}

@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Self
 
-from leaderlib.backends.redis.link import Link, Server
-from leaderlib.backends.redis.scripts import LOAD, Command, Scripts
 from leaderlib.clock import now
 from leaderlib.contract import Finding, NotYet
 from leaderlib.durations import Duration, seconds
 from leaderlib.errors import ConfigError, Unavailable
 from leaderlib.url import Url
+
+from .link import Link, Server
+from .scripts import LOAD, Command, Scripts
 
 OPTIONS = ("restart_guard", "allow_eviction")
 INFO: Command = ("INFO",)  # hosted services disable CONFIG

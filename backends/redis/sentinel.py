@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Self
 
-from leaderlib.backends.redis.discovery import DiscoveringBackend
-from leaderlib.backends.redis.link import Server, login, uses_tls
-from leaderlib.backends.redis.safeguards import OPTIONS
 from leaderlib.errors import ConfigError
 from leaderlib.url import Endpoint, Url
+
+from .discovery import DiscoveringBackend
+from .link import Server, login, uses_tls
+from .safeguards import OPTIONS
 
 
 class SentinelBackend(DiscoveringBackend):

@@ -10,10 +10,11 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from leaderlib.backends.redis.link import Link, Server, pack
-from leaderlib.backends.redis.scripts import Command
 from leaderlib.clock import now
 from leaderlib.errors import ConfigError, Unavailable
+
+from .link import Link, Server, pack
+from .scripts import Command
 
 log = logging.getLogger("leaderlib")
 
