@@ -19,11 +19,19 @@ from .connection import Reply
 from .http import HttpClient, header, tls_from
 from .streams import CONNECT_TIMEOUT, SILENCE, Stream, Streams
 
-# Without this, a member that is cut off from its leader keeps requests and watches open, and silent.
+# Without this, a member that is cut off from its leader keeps renewals and watches open, and silent.
 _NEEDS_LEADER = "Grpc-Metadata-hasleader: true\r\n"
 _OPERATIONS = 64  # in one transaction; etcd allows 128 by default
 _STALE_LOGIN = ("invalid auth token", "revision of auth store is old", "user name is empty")
-_dump = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
+
+# The transactions are text because encoding them shows in the time of an uncontended lock. Only base64 and digits go
+# into them. A comparison with nothing but a key says that its version is 0: it is absent.
+_PUT = '"success":[{"request_put":{"key":"%s","value":"%s","lease":"%s"}}]'
+_CLAIM_OR_READ = '{"compare":[{"key":"%s"}],' + _PUT + ',"failure":[{"request_range":{"key":"%s"}}]}'
+_CLAIM_UNLESS = '{"compare":[{"key":"%s"},{"key":"%s"}],' + _PUT + "}"  # seldom lost, and a branch takes time to parse
+_RELEASE = '{"compare":[%s],"success":[{"request_delete_range":{"key":"%s"}}]}'
+_STORE = '{"compare":[%s],"success":[{"request_put":{"key":"%s","value":"%s"}}]}'
+_VALUE_IS = '{"key":"%s","target":"VALUE","value":"%s"%s}'
 
 
 class EtcdBackend(Backend):
@@ -38,7 +46,7 @@ class EtcdBackend(Backend):
             raise ConfigError("an etcd login needs both parts: write etcd://user:password@host")
         self._url = url
         self._http = HttpClient("etcd", url.endpoints(2379), tls_from(url) if secure else None)
-        self._headers = "" if url.username else _NEEDS_LEADER
+        self._login = None if url.username else ""
         self.forked()
 
     @classmethod
@@ -87,27 +95,24 @@ class EtcdBackend(Backend):
             return
 
     def claim(self, claim: Claim, unless: str | None, deadline: float) -> Record | None:
-        key = {"key": _encode(self._path(claim))}  # as a comparison, this says "its version is 0": it is absent
-        put = {"request_put": {**key, "value": _encode(claim.data), "lease": claim.session}}
-        transaction: dict[str, list[Any]] = {"compare": [key], "success": [put]}
+        key = _encode(self._path(claim))
+        value = _encode(claim.data)
         if unless and not claim.shared:
-            # This is the uncontended path, where the gateway would spend time on a branch that is seldom taken.
-            transaction["compare"].append({"key": _encode(f"/{self.namespace}/{unless}/claim")})
+            body = _CLAIM_UNLESS % (key, _encode(f"/{self.namespace}/{unless}/claim"), key, value, claim.session)
         else:
-            transaction["failure"] = [{"request_range": key}]
-        outcome = self._call("kv/txn", transaction, deadline)
+            body = _CLAIM_OR_READ % (key, key, value, claim.session, key)
+        outcome = json.loads(self._post("kv/txn", body, deadline))
         if outcome.get("succeeded"):
             return Record(claim.id, int(outcome["header"]["revision"]), claim.data)
         if "responses" in outcome:
             found = outcome["responses"][0]["response_range"]
         else:
-            found = self._call("kv/range", key, deadline)
+            found = self._call("kv/range", {"key": key}, deadline)
         return next(iter(_records(found)), None)
 
     def release(self, claim: Claim, deadline: float) -> None:
         key = _encode(self._path(claim))
-        delete = {"request_delete_range": {"key": key}}
-        self._call("kv/txn", {"compare": _stands(key, claim), "success": [delete]}, deadline)
+        self._post("kv/txn", _RELEASE % (_stands(key, claim), key), deadline)
 
     def read(self, key: str, deadline: float) -> list[Record]:
         return _records(self._call("kv/range", _prefix(f"/{self.namespace}/{key}/claim"), deadline))
@@ -117,9 +122,9 @@ class EtcdBackend(Backend):
         return _decode(found["kvs"][0].get("value", "")) if "kvs" in found else None
 
     def store(self, guard: Claim, value: str, deadline: float) -> bool:
-        put = {"request_put": {"key": _encode(f"/{self.namespace}/{guard.key}/value"), "value": _encode(value)}}
-        transaction = {"compare": _stands(_encode(self._path(guard)), guard), "success": [put]}
-        return bool(self._call("kv/txn", transaction, deadline).get("succeeded"))
+        stands = _stands(_encode(self._path(guard)), guard)
+        body = _STORE % (stands, _encode(f"/{self.namespace}/{guard.key}/value"), _encode(value))
+        return bool(json.loads(self._post("kv/txn", body, deadline)).get("succeeded"))
 
     def keys(self, kind: str, deadline: float) -> Collection[str]:
         found = self._call("kv/range", _prefix(f"/{self.namespace}/{kind}/") | {"keys_only": True}, deadline)
@@ -165,7 +170,7 @@ class EtcdBackend(Backend):
             case segments:
                 keys = _prefix("/".join(["", self.namespace, *segments, ""]))
         deadline = now() + CONNECT_TIMEOUT
-        headers = self._headers or self._log_in("", deadline)
+        headers = _NEEDS_LEADER + self._logged_in(deadline)
         with self._http.stream(deadline) as connection, stream.over(connection):
             connection.send("POST", "/v3/watch", headers, json.dumps({"create_request": keys}), deadline)
             if connection.status(deadline) != 200:
@@ -181,34 +186,38 @@ class EtcdBackend(Backend):
                 stream.changed(*{topic for event in result.get("events", ()) for topic in _topics(event["kv"])})
 
     def _call(self, path: str, request: object, deadline: float, *, urgent: bool = False) -> Any:
-        body = _dump(request)
-        headers = self._headers or self._log_in("", deadline)
-        reply = self._http.request("POST", f"/v3/{path}", headers, body, deadline, urgent=urgent)
-        if reply.status != 200 and self._url.username and any(text in reply.text for text in _STALE_LOGIN):
-            headers = self._log_in(headers, deadline)
-            reply = self._http.request("POST", f"/v3/{path}", headers, body, deadline, urgent=urgent)
-        return self._parse(reply)
+        return json.loads(self._post(path, json.dumps(request), deadline, urgent=urgent))
 
-    def _log_in(self, stale: str, deadline: float) -> str:
-        """Headers with a newer login than `stale`. One thread asks, since etcd hashes the password slowly."""
+    def _post(self, path: str, body: str, deadline: float, *, urgent: bool = False) -> str:
+        login, extra = self._logged_in(deadline), _NEEDS_LEADER if urgent else ""
+        reply = self._http.request("POST", f"/v3/{path}", login + extra, body, deadline, urgent=urgent)
+        if reply.status != 200 and self._url.username and any(text in reply.text for text in _STALE_LOGIN):
+            login = self._logged_in(deadline, stale=login)
+            reply = self._http.request("POST", f"/v3/{path}", login + extra, body, deadline, urgent=urgent)
+        return self._body(reply)
+
+    def _logged_in(self, deadline: float, *, stale: str | None = None) -> str:
+        """The header of a login other than `stale`. One thread asks for it, since etcd hashes passwords slowly."""
+        if self._login is not None and stale is None:
+            return self._login
         if not self._logging_in.acquire(timeout=time_left(deadline)):
             raise Unavailable(f"cannot reach {self._http.name} (no answer to the login in time)")
         try:
-            if self._headers == stale:
+            if self._login is None or self._login == stale:
                 body = json.dumps({"name": self._url.username, "password": self._url.password})
                 reply = self._http.request("POST", "/v3/auth/authenticate", _NEEDS_LEADER, body, deadline, urgent=True)
                 if "authentication is not enabled" in reply.text:
-                    self._headers = _NEEDS_LEADER  # so that clients can get their passwords before it is
+                    self._login = ""  # so that clients can get their passwords before it is
                 else:
-                    self._headers = _NEEDS_LEADER + header("Authorization", self._parse(reply)["token"])
-            return self._headers
+                    self._login = header("Authorization", json.loads(self._body(reply))["token"])
+            return self._login
         finally:
             self._logging_in.release()
 
-    def _parse(self, reply: Reply) -> Any:
+    def _body(self, reply: Reply) -> str:
         if reply.status != 200 or not reply.body.startswith(b"{") or reply.body.startswith(b'{"error"'):
             raise self._error(reply)
-        return json.loads(reply.body.decode())
+        return reply.body.decode()
 
     def _error(self, reply: Reply) -> Exception:
         text, etcd = reply.text, f"etcd at {reply.endpoint}"
@@ -247,13 +256,12 @@ def _prefix(path: str) -> dict[str, Any]:
     return {"key": _encode(path), "range_end": _encode(path[:-1] + chr(ord(path[-1]) + 1))}
 
 
-def _stands(key: str, claim: Claim) -> list[dict[str, str]]:
+def _stands(key: str, claim: Claim) -> str:
     """Comparisons that hold only while `key` has this claim's record."""
-    value = {"key": key, "target": "VALUE"}
     if claim.data:
-        return [value | {"value": _encode(claim.data)}]
+        return _VALUE_IS % (key, _encode(claim.data), "")
     after, before = (_encode(f'{{"id":"{claim.id}{end}') for end in '"#')  # between lies all that has this id
-    return [value | {"result": "GREATER", "value": after}, value | {"result": "LESS", "value": before}]
+    return _VALUE_IS % (key, after, ',"result":"GREATER"') + "," + _VALUE_IS % (key, before, ',"result":"LESS"')
 
 
 def _records(found: Any) -> list[Record]:
