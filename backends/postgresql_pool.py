@@ -19,7 +19,7 @@ from .rotation import Rotation
 
 _SIZE = 4
 _TLS_OPTIONS = {"ca": "sslrootcert", "cert": "sslcert", "key": "sslkey"}
-_NOT_OPTIONS = {"replication", "client_encoding", "target_session_attrs", "load_balance_hosts", "connect_timeout"}
+_NOT_OPTIONS = {"replication", "client_encoding", "load_balance_hosts", "connect_timeout"}
 
 # libpq gives no SQLSTATE for a failure to connect. Any that is not listed here counts as an outage.
 _CURES = {
@@ -50,6 +50,7 @@ class Pool:
             raise ConfigError("?ca=&cert=&key= always verify the server: drop sslmode, or use libpq's sslrootcert")
         given = {"user": url.username, "password": url.password, "dbname": url.path[1:], "client_encoding": "UTF8"}
         settings |= {name: value for name, value in given.items() if value}
+        settings["target_session_attrs"] = "any"  # so that we see a standby for ourselves, and can say so
         port, host = settings.pop("port", "5432"), settings.pop("host", None)
         if not port.isdecimal() or (host and url.host):
             raise ConfigError("give the host once, as host:port or as ?host=/folder/of/the/socket&port=5432")
@@ -155,6 +156,8 @@ class Pool:
 
 
 def _reason(error: BaseException) -> str:
-    line = str(error).strip().partition("\n")[0]
-    reason = re.sub(r"^(consuming input failed: |connection to server .*? failed: )(FATAL: +|ERROR: +)?", "", line)
-    return re.sub("^[A-Z](?=[a-z])", lambda letter: letter[0].lower(), reason)
+    """libpq reports each address, and each try with and without TLS, on a line of its own."""
+    text = str(error).strip()
+    tries = re.findall(r"^connection to server .*? failed: (?:FATAL: +|ERROR: +)?(.*)", text, re.MULTILINE)
+    reasons = dict.fromkeys(tries or text.splitlines()[:1])
+    return "; ".join(re.sub("^[A-Z](?=[a-z])", lambda letter: letter[0].lower(), reason) for reason in reasons)

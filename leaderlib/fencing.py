@@ -70,10 +70,11 @@ def _unwrap(connection: Any) -> tuple[Any, _Run]:
             return list(result) if result.returns_rows else []
         cursor = connection.cursor()
         try:
-            if not wrapped and hasattr(cursor, "row_factory"):  # the caller's may make anything of a row
+            if not wrapped and not _is(driver, "psycopg2.connection"):  # the caller's may make anything of a row
                 cursor.row_factory = None if _is(driver, "sqlite3.Connection") else lambda _: tuple
             cursor.execute(statement, parameters)
-            return list(cursor.fetchall()) if re.search("^SELECT|RETURNING", statement) else []
+            rows = cursor.fetchall() if re.search("^SELECT|RETURNING", statement) else []
+            return [tuple(row.values()) if isinstance(row, dict) else row for row in rows]
         finally:
             cursor.close()
 

@@ -113,6 +113,13 @@ def test_the_documented_sql_gives_enough_rights_and_no_secret_leaks(server, conn
     assert "s3cr" not in caplog.text + "".join(texts)
 
 
+def test_a_refusal_is_not_hidden_by_another_address_of_the_host_being_down(server, connect_to):
+    with server.proxied() as (url, _):  # on 127.0.0.1 alone
+        port = re.search(r":(\d+)/", url)[1]
+        url = f"postgresql://nobody@/postgres?host=localhost,localhost&hostaddr=::1,127.0.0.1&port={port}"
+        assert "check user:password@" in refusal(connect_to(url))
+
+
 def test_tls_verifies_both_sides(server, certificates, connect_to):
     def present(role):
         files = {"cert": f"{role}_cert", "key": f"{role}_key", "ca": "ca"}
