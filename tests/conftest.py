@@ -7,6 +7,8 @@ import pytest
 from hypothesis import settings
 
 import leaderlib
+from leaderlib.testing import FakeService
+from tests.children import LEADERLIB, Child
 from tests.servers import SERVICES, service_class
 from tests.servers.base import Service
 
@@ -38,7 +40,9 @@ class Running(Service):
 def pytest_generate_tests(metafunc):
     if "service" not in metafunc.fixturenames:
         return
-    if urls := metafunc.config.getoption("url"):
+    if only := metafunc.definition.get_closest_marker("on"):
+        chosen = {name: name for name in only.args}
+    elif urls := metafunc.config.getoption("url"):
         chosen = {url.partition(":")[0]: url for url in urls}
     else:
         markers = {marker.name for marker in metafunc.definition.iter_markers()}
@@ -70,3 +74,35 @@ def connect_to(namespace):
 def connect(service, connect_to):
     """Like `connect_to`, on the service under test and at its short TTL."""
     return lambda url=None, **options: connect_to(url or service.url, **{"ttl": service.ttl} | options)
+
+
+@pytest.fixture
+def children():
+    """Ends the processes that are entered into it."""
+    with contextlib.ExitStack() as stack:
+        yield stack.enter_context
+
+
+@pytest.fixture
+def spawn(service, namespace, children):
+    """Starts Python code that has a `coordinator` like those of `connect`."""
+    defaults = {"url": service.url, "ttl": service.ttl, "namespace": namespace}
+    return lambda code, **options: children(Child.python(code, **defaults | options))
+
+
+@pytest.fixture
+def cli(service, namespace, children):
+    """Starts the `leaderlib` command, likewise."""
+
+    def start(command, *arguments, url=service.url, ttl=service.ttl):
+        return children(
+            Child([*LEADERLIB, command, "--ttl", ttl, "--namespace", namespace, *arguments], LEADERLIB_URL=url)
+        )
+
+    return start
+
+
+@pytest.fixture
+def fake():
+    with FakeService() as service:
+        yield service

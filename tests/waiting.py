@@ -1,4 +1,8 @@
+import threading
 import time
+from concurrent.futures import Future
+
+from leaderlib.clock import now
 
 
 def until(condition, timeout=20):
@@ -8,3 +12,26 @@ def until(condition, timeout=20):
         assert time.monotonic() < deadline, f"the condition was still {value!r} after {timeout} s"
         time.sleep(0.01)
     return value
+
+
+def in_thread(function, *arguments):
+    """A future of the call, on a thread that cannot keep a failed test from ending."""
+    future = Future()
+
+    def call():
+        try:
+            future.set_result(function(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return future
+
+
+def records(coordinator, key):
+    """The ids that stand under a key of the stored format."""
+    return coordinator._engine().backend.ids(key, now() + 10)
+
+
+def until_queued(coordinator, name, count=1):
+    until(lambda: len(records(coordinator, f"queue/{name}")) == count, 60)
