@@ -176,18 +176,18 @@ def _template(name: str | None, function: Callable[..., object]) -> Callable[...
         default = _qualified_name(function)
         return lambda *_, **__: default
     key_of(name)
-    signature = inspect.signature(function)
     try:
         fields = [field for _, field, _, _ in string.Formatter().parse(name) if field is not None]
     except ValueError as error:
         raise ValueError(f"the name {name!r} is not a template ({error}): write a literal brace twice") from None
+    if not fields:
+        fixed = name.format()
+        return lambda *_, **__: fixed
+    signature = inspect.signature(function)
     for field in fields:
         if re.split(r"[.\[]", field)[0] not in signature.parameters:
             valid = ", ".join(signature.parameters) or "none"
             raise ValueError(f"the name {name!r} uses {{{field}}}, which is not a parameter; the function has: {valid}")
-    if not fields:
-        fixed = name.format()
-        return lambda *_, **__: fixed
 
     def fill(*arguments: object, **keywords: object) -> str:
         bound = signature.bind(*arguments, **keywords)

@@ -86,6 +86,8 @@ class Url:
         """Refuse every option but these, and the TLS options if `tls`."""
         valid = {"ttl", "namespace", *options, *(TLS_OPTIONS if tls else ())}
         for name in self.options.keys() - valid:
+            if any("@" in value for value in self.options.values()):
+                raise ConfigError(f"the URL has an unknown option, or an @ after its host: {_ENCODE}")
             if name in TLS_OPTIONS:
                 raise ConfigError(f"the option {name!r} needs TLS, which {self.scheme}:// does not use")
             raise unknown(f"{self.scheme}:// option", name, valid)
