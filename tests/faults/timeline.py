@@ -1,0 +1,62 @@
+"""Draws a history: who was promised each name, and what was done to each process meanwhile."""
+
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+from tests.faults import checker
+from tests.faults.history import select
+
+WINDOW = 60
+CLIENTS = ["#0072b2", "#e69f00", "#009e73"]
+FAULTS = {"kill": "#333333", "wipe": "#333333", "freeze": "#9ad0f0", "step": "#d9c8f0"}
+NETWORK = "#f2b8a8"
+
+
+def draw(events, violations, path):
+    """The first minute, or the one around the first violation."""
+    origin, [setup] = select(events, "promise")[0].at, select(events, "setup")
+    left = max(violations[0].at - origin - WINDOW / 2, 0) if violations else 0
+    right = min(left + WINDOW, events[-1].at - origin)
+    clients = sorted({event.client for event in select(events, "started")})
+    victims = {victim for fault in select(events, "fault") for victim in fault.victims}
+    lanes = [*setup.duties, *sorted(victims.union(clients))]
+    colours = dict(zip(clients, CLIENTS, strict=False))
+    figure = Figure(figsize=(12, 1.6 + 0.3 * len(lanes)), layout="constrained")
+    axes = figure.subplots()
+
+    def bar(lane, start, end, colour, label=""):
+        start, end = max(start - origin, left), min(end - origin, right)
+        if start < end:
+            axes.broken_barh([(start, end - start)], (lanes.index(lane) - 0.36, 0.72), color=colour, linewidth=0.2)
+            if end - start > len(label) * (right - left) / 170:
+                ink = "white" if colour == FAULTS["kill"] else "black"
+                axes.text((start + end) / 2, lanes.index(lane), label, ha="center", va="center", size=7, color=ink)
+
+    for name, terms in checker.terms(events).items():
+        for term in terms:
+            bar(checker.duty_of(name), term.start, term.end, colours[term.client])
+    mended = {event.number: event.at for event in select(events, "mended")}
+    for fault in select(events, "fault"):
+        label = fault.fault.removesuffix(" client").removesuffix(" server")
+        for victim in fault.victims:
+            bar(victim, fault.at, mended.get(fault.number, events[-1].at), FAULTS.get(label.split()[0], NETWORK), label)
+    for event in select(events, "fenced"):
+        axes.plot(event.at - origin, lanes.index("ledger"), "kx")
+    for event in select(events, "healed"):
+        axes.axvline(event.at - origin, color="black", linestyle=":", linewidth=1)
+    for violation in violations:
+        axes.axvline(violation.at - origin, color="red", linewidth=1.5)
+
+    axes.axhline(len(setup.duties) - 0.5, color="grey", linewidth=0.8)
+    axes.set(xlim=(left, right), ylim=(len(lanes) - 0.4, -0.6), xlabel="seconds")
+    axes.set_yticks(range(len(lanes)), lanes)
+    verdict = f"{len(violations)} violations, the first: {violations[0].rule}" if violations else "no violation"
+    axes.set_title(f"{setup.service}: valid leases above, faults below ({verdict})", loc="left", size=11)
+    key = [Patch(color=colour, label=f"{client} holds") for client, colour in colours.items()]
+    names = {"killed": FAULTS["kill"], "frozen": FAULTS["freeze"], "clock": FAULTS["step"], "network": NETWORK}
+    key += [Patch(color=colour, label=label) for label, colour in names.items()]
+    key += [Line2D([], [], color="black", marker="x", linestyle="", label="write fenced off")]
+    key += [Line2D([], [], color="black", linestyle=":", label="healed")]
+    figure.legend(handles=key, loc="outside lower center", ncols=len(key), frameon=False, fontsize=9)
+    figure.savefig(path, dpi=90)
