@@ -9,8 +9,8 @@ from tests.faults.schedule import Fault
 from tests.faults.trial import Trial
 
 
-def lose_each_node(service, folder):
-    with Trial(service, folder, ttl=DEFAULT_TTL, clients=2, workloads=["tenure"]) as trial:
+def lose_each_node(cluster, folder):
+    with Trial(cluster, folder, ttl=DEFAULT_TTL, clients=2, workloads=["tenure"]) as trial:
         for kind in "kill server", "isolate server":
             # A client moves to the next endpoint when its own fails, so this order follows it from node to node.
             leaders = [lose(trial, Fault(kind, aimed=False, dice=number)) for number in range(3)]
@@ -38,15 +38,15 @@ def lose(trial, fault):
 
 
 @pytest.mark.parametrize(
-    "service",
+    "cluster",
     [
         pytest.param("consul", marks=pytest.mark.xdist_group("faults-1")),
         pytest.param("etcd", marks=pytest.mark.xdist_group("faults-2")),
         pytest.param("zookeeper", marks=pytest.mark.xdist_group("faults-3")),
     ],
 )
-def test_losing_any_one_node_of_three_costs_the_holder_neither_lease_nor_token(service, tmp_path):
-    history = isolated(lose_each_node, service, tmp_path)
+def test_losing_any_one_node_of_three_costs_the_holder_neither_lease_nor_token(cluster, tmp_path):
+    history = isolated(lose_each_node, cluster, tmp_path)
     [term] = checker.terms(history)["tenure"]
     assert term.end > select(history, "healed")[-1].at
     assert not select(history, "release", "error")

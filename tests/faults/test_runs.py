@@ -14,7 +14,7 @@ GROUPS = {
 SERVICES = [pytest.param(name, marks=pytest.mark.xdist_group(group)) for group in GROUPS for name in GROUPS[group]]
 
 
-@pytest.mark.parametrize("service", SERVICES)
-def test_storm_of_faults_breaks_no_guarantee(service, tmp_path):
-    history = isolated(seeded, service, tmp_path, seed=1, storms=1, size=8)
+@pytest.mark.parametrize("cluster", SERVICES)
+def test_storm_of_faults_breaks_no_guarantee(cluster, tmp_path):
+    history = isolated(seeded, cluster, tmp_path, seed=1, storms=1, size=8)
     assert checker.check(history) == []
