@@ -57,6 +57,7 @@ class _Line:
         self.notify = notify
         self.connection: Connection | None = None
         self.connecting = threading.Lock()
+        self.closing = False
         self.path_bytes = 0
 
 
@@ -106,6 +107,7 @@ class ZooKeeperBackend(Backend):
 
     def close(self, session: str, deadline: float) -> None:
         line = self._lines.get(session) or _Line(session)
+        line.closing = True
         with suppress(SessionGone):
             self._call(line, deadline, Close())
         self._drop(line)
@@ -358,7 +360,7 @@ class ZooKeeperBackend(Backend):
         hello = Connect(0, 0, min(int(timeout), 2**31 - 1), int(number), bytes.fromhex(password), False)
         try:
             tls = self._url.tls_context() if self._secure else None
-            connection = Connection(endpoint, tls, hello, deadline, line.notify)
+            connection = Connection(endpoint, tls, hello, deadline, line.notify, closing=line.closing)
         except ssl.SSLCertVerificationError as error:
             raise ConfigError(
                 f"cannot trust ZooKeeper at {endpoint} ({error.verify_message}): "

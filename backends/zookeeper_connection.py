@@ -39,8 +39,13 @@ class Connection:
         hello: wire.Connect,
         deadline: float,
         notify: Callable[[str | None], None],
+        *,
+        closing: bool = False,
     ) -> None:
-        """Open or resume a session. `notify` gets the path of each watch event, and None when the connection ends."""
+        """Open or resume a session. `notify` gets the path of each watch event, and None when the connection ends.
+
+        Raises SessionGone if the session has ended, which `closing` sees to.
+        """
         self.endpoint = endpoint
         self.broken = False
         self._notify = notify
@@ -54,7 +59,10 @@ class Connection:
             if tls:
                 self._socket = tls.wrap_socket(self._socket, server_hostname=endpoint.host)
             self._socket.setblocking(False)
-            self._send(wire.write_buffer(bytes(hello.serialize())), deadline)
+            # Resuming a session extends it. If the close waited for a reply, then while only replies are lost
+            # each attempt to end the session would keep it alive.
+            goodbye = _REQUEST_HEADER.pack(8, 1, wire.Close.type) if closing else b""
+            self._send(wire.write_buffer(bytes(hello.serialize())) + goodbye, deadline)
             self._reply_by: float | None = deadline
             frames = self._frames()
             try:
@@ -63,6 +71,9 @@ class Connection:
                 raise ConnectionError("the answer is not ZooKeeper's") from None
             if self.granted.time_out <= 0:
                 raise SessionGone
+            if closing:
+                _, _, code = wire.reply_header_struct.unpack_from(next(frames))
+                raise ConnectionError(type(_error(code)).__name__) if code else SessionGone
             self._reply_by = None
             threading.Thread(target=self._receive, args=(frames,), name="leaderlib-zookeeper", daemon=True).start()
         except BaseException:

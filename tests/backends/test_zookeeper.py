@@ -131,6 +131,27 @@ def test_a_session_that_is_not_renewed_expires_though_its_process_reads_and_watc
     until(lambda: a.ids("lock/x") == [])
 
 
+def test_a_close_lands_even_if_no_reply_gets_back(server, client):
+    b = client(server.url)
+    with server.proxied() as (url, proxy):
+        a = client(url)
+        a.take("lock/x")
+        a.backend.disconnect()
+        proxy.hold("replies")
+        with pytest.raises(Unavailable):
+            a.backend.close(a.session, now() + 0.3)
+        until(lambda: b.ids("lock/x") == [], timeout=10)
+
+
+def test_another_client_can_close_a_session_through_any_server(ensemble, client):
+    b = client(ensemble.url)
+    for node in ensemble.nodes:
+        a = client(ensemble.url)
+        a.take("lock/x")
+        client(f"zookeeper://127.0.0.1:{node.port}").backend.close(a.session, soon())
+        assert b.ids("lock/x") == []
+
+
 def test_a_dead_sessions_container_blocks_nobody(server, client):
     a, b = client(server.url), client(server.url)
     for key in "lock/x", "next/x":
