@@ -256,7 +256,7 @@ def test_ended_watches_leave_no_subscription_and_no_thread(client, node):
     for number in range(1000):
         client.backend.watch(f"lock/{number}", lambda: None)
     until(lambda: len(node.client.pubsub_channels()) == 1000)
-    [thread] = set(threading.enumerate()) - before
+    [thread] = [each for each in set(threading.enumerate()) - before if "redis" in each.name]
     for number in range(1000):
         client.backend.unwatch(f"lock/{number}")
     until(lambda: not node.client.pubsub_channels())

@@ -193,6 +193,36 @@ def test_tls_checks_the_authority_the_host_name_and_the_client(server, refusal):
     assert "?ca=" in refusal(RedisBackend(redis.Redis("127.0.0.1", port, ssl=True)))
 
 
+def test_sentinel_cluster_and_redlock_work_over_tls_with_the_documented_rights():
+    with Redis() as server:
+        files = Certificates(server.folder / "tls")
+
+        def serve(*settings, **options):
+            port = free_port()
+            identity = f"tls-cert-file {files.server_cert}", f"tls-key-file {files.server_key}"
+            node = server.node(f"tls-port {port}", *identity, f"tls-ca-cert-file {files.ca}", *settings, **options)
+            if not options:
+                node.client.execute_command(*DOCUMENTED_ACL.replace("PASSWORD", PASSWORD).split(), "+cluster|nodes")
+            return node, port
+
+        def url(scheme, ports, path=""):
+            hosts = ",".join(f"127.0.0.1:{port}" for port in ports)
+            return f"{scheme}://app:{ENCODED}@{hosts}{path}?{UNGUARDED}&{files.query}"
+
+        ports = [serve()[1] for _ in range(3)]
+        assert works(url("redlocks", ports))
+
+        replica, _ = serve("tls-replication yes", f"replicaof 127.0.0.1 {ports[0]}")
+        until(lambda: replica.client.info()["master_link_status"] == "up")
+        _, port = serve("tls-replication yes", f"sentinel monitor main 127.0.0.1 {ports[0]} 1", sentinel=True)
+        assert works(url("rediss+sentinel", [port], "/main"))
+
+        node, port = serve("cluster-enabled yes", "tls-cluster yes", f"cluster-port {free_port()}")
+        node.client.execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+        until(lambda: "cluster_state:ok" in node.client.execute_command("CLUSTER", "INFO"))
+        assert works(url("rediss+cluster", [port]) + "&min_replicas=0")
+
+
 def test_a_process_that_only_closes_a_session_stays_small(server):
     script = f"""
 import psutil

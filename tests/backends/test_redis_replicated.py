@@ -7,7 +7,7 @@ import pytest
 from leaderlib import ConfigError, Unavailable
 from leaderlib.clock import now
 from tests.conformance.test_contract import Client, soon
-from tests.servers.redis import UNGUARDED, Cluster, Redis, Sentinel
+from tests.servers.redis import UNGUARDED, Cluster, NewestRedis, Redis, Sentinel
 from tests.waiting import until
 
 pytestmark = pytest.mark.xdist_group("redis-replicated-own")
@@ -51,8 +51,9 @@ def assert_handover_is_safe(lease, rival):
     assert token > lease.token
 
 
-def test_nothing_counts_until_a_replica_acknowledges_it():
-    with Redis() as server:
+@pytest.mark.parametrize("kind", [Redis, NewestRedis])
+def test_nothing_counts_until_a_replica_acknowledges_it(kind):
+    with kind() as server:
         primary = server.nodes[0]
         replica = server.node(f"replicaof {primary.host} {primary.port}")
         primary.wait_for_replicas(1)
@@ -60,13 +61,13 @@ def test_nothing_counts_until_a_replica_acknowledges_it():
         backend, held, pending = client.backend, client.take("lock/held"), client.new("lock/x")
         replica.daemon.signal(signal.SIGSTOP)
         for call in (
+            lambda deadline: backend.read("lock/held", deadline),  # first, while every write is acknowledged
             lambda deadline: backend.claim(pending, None, deadline),
             lambda deadline: backend.claim(pending, None, deadline),  # it stands now, so this writes nothing new
             lambda deadline: backend.claim(client.new("lock/held"), None, deadline),
             lambda deadline: backend.renew(client.session, [held, pending], deadline),
             lambda deadline: backend.store(held, "1", deadline),
             lambda deadline: backend.load("lock/held", deadline),
-            lambda deadline: backend.read("lock/held", deadline),
         ):
             with pytest.raises(Unavailable):
                 call(now() + 0.3)
