@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import threading
 from binascii import a2b_base64, b2a_base64
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from leaderlib.clock import now, time_left
 from leaderlib.contract import Backend, Claim, Finding, Grant, Record, SessionGone, claim_id
@@ -22,6 +23,7 @@ from .streams import CONNECT_TIMEOUT, SILENCE, Stream, Streams
 # Without this, a member that is cut off from its leader keeps renewals and watches open, and silent.
 _NEEDS_LEADER = "Grpc-Metadata-hasleader: true\r\n"
 _OPERATIONS = 64  # in one transaction; etcd allows 128 by default
+_RECENT_TERMS = 8  # in which `close` looks for the lease of another process
 _STALE_LOGIN = ("invalid auth token", "revision of auth store is old", "user name is empty")
 
 # The transactions are text because encoding them shows in the time of an uncontended lock. Only base64 and digits go
@@ -32,6 +34,22 @@ _CLAIM_UNLESS = '{"compare":[{"key":"%s"},{"key":"%s"}],' + _PUT + "}"  # seldom
 _RELEASE = '{"compare":[%s],"success":[{"request_delete_range":{"key":"%s"}}]}'
 _STORE = '{"compare":[%s],"success":[{"request_put":{"key":"%s","value":"%s"}}]}'
 _VALUE_IS = '{"key":"%s","target":"VALUE","value":"%s"%s}'
+
+
+class _Lease(NamedTuple):
+    """An etcd lease, and the one Raft term in which renewing it counts.
+
+    A leader that stalls and is deposed revokes, when it wakes, every lease that has run out by its own stale books,
+    though its successor has been renewing them. It can only revoke those that it knows, so a session takes a new
+    lease in each term. Its id is the first one's plus the term, so that any process can work it out.
+    """
+
+    id: int
+    term: int
+
+    @classmethod
+    def first(cls, session: str) -> _Lease:
+        return cls(*map(int, session.split(":")))
 
 
 class EtcdBackend(Backend):
@@ -54,30 +72,61 @@ class EtcdBackend(Backend):
         return cls(url)
 
     def open(self, deadline: float) -> Grant:
-        lease = self._call("lease/grant", {"TTL": math.ceil(self.ttl)}, deadline, urgent=True)
-        return Grant(lease["ID"], float(lease["TTL"]))
+        lease = self._grant(1 + (int.from_bytes(os.urandom(8)) >> 2), deadline)
+        return Grant(f"{lease['ID']}:{lease['header']['raft_term']}", float(lease["TTL"]))
+
+    def _grant(self, id: int, deadline: float) -> Any:
+        return self._call("lease/grant", {"ID": str(id), "TTL": math.ceil(self.ttl)}, deadline, urgent=True)
+
+    def _lease(self, session: str) -> _Lease:
+        return self._later_leases.get(session) or _Lease.first(session)
 
     def renew(self, session: str, claims: Sequence[Claim], deadline: float) -> Collection[str]:
-        renewal = self._call("lease/keepalive", {"ID": session}, deadline, urgent=True)["result"]
+        lease = self._lease(session)
+        renewal = self._call("lease/keepalive", {"ID": str(lease.id)}, deadline, urgent=True)["result"]
         if int(renewal.get("TTL", 0)) <= 0:
             raise SessionGone
         # A keep-alive bypasses Raft and says nothing of the keys, so a linearizable read must follow.
-        standing, doubtful = self._sift(session, claims, deadline)
+        standing, doubtful = self._sift(lease, claims, deadline)
         reads = [{"request_range": {"key": _encode(self._path(claim))}} for claim in doubtful]
         reads = reads or [{"request_range": {"key": _encode(f"/{self.namespace}/")}}]
         for start in range(0, len(reads), _OPERATIONS):
             proof = self._call("kv/txn", {"success": reads[start : start + _OPERATIONS]}, deadline, urgent=True)
             standing += [record.id for found in proof["responses"] for record in _records(found["response_range"])]
-            if proof["header"]["raft_term"] != renewal["header"]["raft_term"]:
+            if (term := int(proof["header"]["raft_term"])) != lease.term:
+                self._replace_lease(session, term, deadline)
+                # The next renewal lists every claim that was sent with the old lease, and moves them.
                 raise Unavailable(f"{self._http.name} changed its leader, so a deposed one may have taken the renewal")
+            entries = [entry for found in proof["responses"] for entry in found["response_range"].get("kvs", ())]
+            self._move(entries, doubtful, lease, deadline)
         return standing
 
-    def _sift(self, session: str, claims: Sequence[Claim], deadline: float) -> tuple[list[str], Sequence[Claim]]:
+    def _replace_lease(self, session: str, term: int, deadline: float) -> None:
+        lease = _Lease(_Lease.first(session).id + term, term)
+        try:
+            self._grant(lease.id, deadline)
+        except (Unavailable, ConfigError) as error:
+            if "lease already exists" not in str(error):  # else it is the repeat of a grant whose reply was lost
+                raise
+        self._later_leases[session] = lease
+
+    def _move(self, entries: Sequence[Any], claims: Sequence[Claim], lease: _Lease, deadline: float) -> None:
+        """Bind to `lease` those of the entries that are of these claims and on an earlier one. Tokens stay."""
+        behind = [entry for entry in entries if entry.get("lease") != str(lease.id)]
+        ids = {claim.id for claim in claims} if behind else ()
+        ours = {each["key"]: each["create_revision"] for each in behind if _record(each).id in ids}
+        if ours:
+            compare = [{"key": key, "target": "CREATE", "create_revision": token} for key, token in ours.items()]
+            puts = [{"request_put": {"key": key, "lease": str(lease.id), "ignore_value": True}} for key in ours]
+            if not self._call("kv/txn", {"compare": compare, "success": puts}, deadline, urgent=True).get("succeeded"):
+                raise Unavailable(f"{self._http.name} changed its leader, and a claim went before it could be moved")
+
+    def _sift(self, lease: _Lease, claims: Sequence[Claim], deadline: float) -> tuple[list[str], Sequence[Claim]]:
         """The ids that the lease's own list of keys vouches for, and the claims that must be read."""
         if len(claims) <= _OPERATIONS:
             return [], claims
-        lease = self._call("lease/timetolive", {"ID": session, "keys": True}, deadline, urgent=True)
-        listed = {_decode(key) for key in lease.get("keys", ())}
+        bound = self._call("lease/timetolive", {"ID": str(lease.id), "keys": True}, deadline, urgent=True)
+        listed = {_decode(key) for key in bound.get("keys", ())}
         paths = [self._path(claim) for claim in claims]
         claimants = Counter(paths)  # the list does not say which of two claims has a key, and it may lag
         standing, doubtful = [], []
@@ -89,25 +138,38 @@ class EtcdBackend(Backend):
         return standing, doubtful
 
     def close(self, session: str, deadline: float) -> None:
+        first, latest = _Lease.first(session), self._lease(session)
+        reply = self._revoke(latest.id, deadline)
+        reply = reply or self._call("kv/range", {"key": _encode(f"/{self.namespace}/")}, deadline, urgent=True)
+        terms = range(int(reply["header"]["raft_term"]), first.term, -1)[:_RECENT_TERMS]
+        for id in (*(first.id + term for term in terms), first.id):
+            if id != latest.id:
+                self._revoke(id, deadline)
+        self._later_leases.pop(session, None)
+
+    def _revoke(self, id: int, deadline: float) -> Any:
         try:
-            self._call("lease/revoke", {"ID": session}, deadline, urgent=True)
+            return self._call("lease/revoke", {"ID": str(id)}, deadline, urgent=True)
         except SessionGone:
-            return
+            return None
 
     def claim(self, claim: Claim, unless: str | None, deadline: float) -> Record | None:
         key = _encode(self._path(claim))
         value = _encode(claim.data)
+        lease = self._lease(claim.session)
         if unless and not claim.shared:
-            body = _CLAIM_UNLESS % (key, _encode(f"/{self.namespace}/{unless}/claim"), key, value, claim.session)
+            body = _CLAIM_UNLESS % (key, _encode(f"/{self.namespace}/{unless}/claim"), key, value, lease.id)
         else:
-            body = _CLAIM_OR_READ % (key, key, value, claim.session, key)
+            body = _CLAIM_OR_READ % (key, key, value, lease.id, key)
         outcome = json.loads(self._post("kv/txn", body, deadline))
-        if outcome.get("succeeded"):
+        if outcome.get("succeeded") and lease == self._lease(claim.session):
             return Record(claim.id, int(outcome["header"]["revision"]), claim.data)
-        if "responses" in outcome:
+        if "responses" in outcome and not outcome.get("succeeded"):
             found = outcome["responses"][0]["response_range"]
         else:
             found = self._call("kv/range", {"key": key}, deadline)
+        # A claim that landed late, on an earlier lease, may have been missed by the renewal that moved the others.
+        self._move(found.get("kvs", ()), [claim], self._lease(claim.session), deadline)
         return next(iter(_records(found)), None)
 
     def release(self, claim: Claim, deadline: float) -> None:
@@ -155,6 +217,7 @@ class EtcdBackend(Backend):
         self._http.forked()
         self._streams = Streams(self._follow)
         self._logging_in = threading.Lock()
+        self._later_leases: dict[str, _Lease] = {}
 
     def _path(self, claim: Claim) -> str:
         # An exclusive claim has no id in its path: etcd indexes deleted keys until it compacts, so a search of
@@ -265,8 +328,12 @@ def _stands(key: str, claim: Claim) -> str:
 
 
 def _records(found: Any) -> list[Record]:
-    stored = [(_decode(entry.get("value", "")), int(entry["create_revision"])) for entry in found.get("kvs", ())]
-    return [Record(claim_id(data), token, data) for data, token in stored]
+    return [_record(entry) for entry in found.get("kvs", ())]
+
+
+def _record(entry: Any) -> Record:
+    data = _decode(entry.get("value", ""))
+    return Record(claim_id(data), int(entry["create_revision"]), data)
 
 
 def _topics(entry: Any) -> tuple[str, str]:

@@ -1,6 +1,8 @@
 import base64
+import contextlib
 import json
 import logging
+import os
 import re
 import signal
 import subprocess
@@ -93,6 +95,32 @@ def test_a_successor_in_the_same_session_does_not_vouch_for_a_deleted_claim(serv
         assert set(backend.renew(session, claims, now() + 20)) == {claim.id for claim in claims[1:]}
 
 
+@pytest.mark.parametrize("count", [1, 100])
+def test_a_deposed_leader_cannot_revoke_the_claims_of_a_session_that_has_renewed_since(namespace, count):
+    with Etcd() as etcd, bare(etcd.url, namespace, ttl=120) as backend, bare(etcd.url, namespace) as guard:
+        session = backend.open(now() + 20).session
+        claims = [Claim(session, f"lock/{n}", f"c{n}", f'{{"id":"c{n}"}}') for n in range(count + 1)]
+        for claim in claims:
+            claim.token = backend.claim(claim, None, now() + 20).token
+        *listed, late = claims
+        [known] = etcd.ctl("lease", "list").split()[3:]
+        etcd.daemons[0].kill()  # a restart begins a new term
+        etcd.daemons[0].start()
+        etcd.wait()
+
+        def renewed():
+            with contextlib.suppress(leaderlib.Unavailable):
+                return backend.renew(session, listed, now() + 20)
+
+        assert set(until(renewed)) == {claim.id for claim in listed}
+        assert backend.claim(late, None, now() + 20).token == late.token
+        backend._replace_lease(session, backend._lease(session).term, now() + 20)  # as after a lost reply
+        etcd.ctl("lease", "revoke", known)
+        assert [guard.read(claim.key, now() + 20)[0].token for claim in claims] == [claim.token for claim in claims]
+        guard.close(session, now() + 20)
+        assert not guard.keys("lock", now() + 20)
+
+
 def test_a_change_that_was_compacted_away_still_wakes_a_watch(server, namespace, connect_to):
     with server.proxied() as (url, proxy), bare(url, namespace) as backend:
         woken = watching(backend, "lock/job")
@@ -112,6 +140,7 @@ def test_a_member_without_a_quorum_renews_nothing_and_ends_its_watches(namespace
         watching(backend, "lock/job")
         for daemon in cluster.daemons[1:]:
             daemon.signal(signal.SIGSTOP)
+            os.waitid(os.P_PID, daemon.process.pid, os.WSTOPPED)  # its threads run on for a moment
         with pytest.raises(leaderlib.Unavailable):
             backend.renew(session, [], now() + 1)
         until(lambda: "no leader" in caplog.text)
