@@ -115,8 +115,8 @@ class Backend(ABC):
     def renew(self, session: str, claims: Sequence[Claim], deadline: float) -> Collection[str]:
         """Extend the session and its claims, with proof from the service's quorum. Raises SessionGone.
 
-        Returns the ids of those `claims` that stand; more ids do no harm. There may be 10,000 claims. A claim that
-        is made while this call is under way, and so is not listed, must be extended too.
+        Returns the ids of those `claims` that stand; more ids do no harm. `claims` lists all that may stand, up to
+        10,000, but for any that is made while this call is under way: that must be extended too.
         """
 
     @abstractmethod

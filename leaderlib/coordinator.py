@@ -21,10 +21,11 @@ from leaderlib.elector import Elector
 from leaderlib.errors import ConfigError
 from leaderlib.events import Event
 from leaderlib.group import Group
+from leaderlib.job import JobDecorator, job
 from leaderlib.lock import Lock, LockAll, key_of, terms_of
 from leaderlib.partitions import Follow, Partitions
 from leaderlib.records import Holder
-from leaderlib.scheduled import JobDecorator, Schedule, job
+from leaderlib.scheduled import Schedule
 from leaderlib.schemes import backend_for
 from leaderlib.singletons import Singleton
 from leaderlib.slots import Slots

@@ -22,7 +22,7 @@ from leaderlib.clock import now
 from leaderlib.contract import Backend
 from leaderlib.core.drivers import THREAD, run
 from leaderlib.core.retry import retry
-from leaderlib.errors import Unavailable
+from leaderlib.errors import LeaderlibError, Unavailable
 from leaderlib.events import log
 from leaderlib.schemes import backend_for
 from leaderlib.url import Url
@@ -127,6 +127,10 @@ def _backend(service: dict[str, Any]) -> Backend:
         os.chdir(service["folder"])  # the URL may have relative paths
     backend = backend_for(Url(service["url"]))
     backend.bind(service["namespace"], service["ttl"])
+    with contextlib.suppress(LeaderlibError):  # load what the client loads lazily now, and not at the death
+        backend.load("guard/warm-up", now() + 0.5)
+    backend.disconnect()
+    backend.forked()
     return backend
 
 

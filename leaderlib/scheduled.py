@@ -6,32 +6,29 @@ The name's lock stops overlap. Its durable value, written only under that lock's
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from types import MethodType
-from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
+from typing import TypeVar
 
 from leaderlib import history, records
 from leaderlib.clock import now
 from leaderlib.core.acquisition import Terms, acquire
 from leaderlib.core.block import Block
 from leaderlib.core.campaign import Campaign
-from leaderlib.core.drivers import FOREVER, THREAD, Driver, Flag, run
+from leaderlib.core.drivers import FOREVER, Driver, Flag
 from leaderlib.core.engine import Engine
 from leaderlib.core.hold import Hold
 from leaderlib.core.queue import sibling
 from leaderlib.core.retry import Stopped
-from leaderlib.errors import Busy, ConfigError, LeaseLost, Unavailable
+from leaderlib.errors import ConfigError, LeaseLost, Unavailable
 from leaderlib.events import log
 from leaderlib.group import enrol
 from leaderlib.history import Run
 from leaderlib.lock import key_of, under_lock
-from leaderlib.singletons import SKIPPED, Skipped, finished, is_coroutine_function, skip
+from leaderlib.singletons import SKIPPED, Skipped
 from leaderlib.slots import EARLY, Slots
 
-P = ParamSpec("P")
 R = TypeVar("R")
 Body = Callable[[Hold], Awaitable[R]]
 
@@ -200,106 +197,3 @@ class Schedule:
     async def _record_end(self, hold: Hold, driver: Driver, this: Run) -> None:
         hold.check()  # work that stopped because its lease was lost is not done
         await _store(hold, driver, records.dump(**history.to_json(this._replace(ended=_wall()))))
-
-
-class _Job(Generic[P]):
-    def __init__(self, schedule: Schedule, function: Callable[P, Any]) -> None:
-        functools.update_wrapper(self, function)  # type: ignore[arg-type]
-        self._schedule = schedule
-        self._function = function
-
-    def __get__(self, instance: object, _: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)  # type: ignore[arg-type]
-
-    def stop(self) -> None:
-        """End `serve`, and wait for a run that is under way."""
-        run(self._stop(THREAD))
-
-    async def astop(self) -> None:
-        await self._stop(self._schedule.engine().loop_driver)
-
-    def last_run(self) -> Run | None:
-        """The latest attempt on any server, or None if there has been none."""
-        return run(history.last_run(self._schedule.engine(), THREAD, self._schedule.key))
-
-    async def alast_run(self) -> Run | None:
-        engine = self._schedule.engine()
-        return await history.last_run(engine, engine.loop_driver, self._schedule.key)
-
-    def reset(self) -> None:
-        """Forget the history, once no run is under way. The current slot may then run again."""
-        run(reset(self._schedule.engine(), THREAD, self._schedule.name, FOREVER))
-
-    async def areset(self) -> None:
-        engine = self._schedule.engine()
-        await reset(engine, engine.loop_driver, self._schedule.name, FOREVER)
-
-    async def _stop(self, driver: Driver) -> None:
-        for campaign in self._schedule.campaigns.copy():
-            await campaign.stop(driver)
-
-    async def _call(self, driver: Driver, body: Body[R]) -> R | Skipped:
-        started, ran, reason = now(), False, "its slot is done, or has had all its attempts"
-
-        async def noted(hold: Hold) -> R:
-            nonlocal ran
-            ran = True
-            return await body(hold)
-
-        try:
-            result = await self._schedule.once(driver, noted, cancel=driver is not THREAD)
-            if ran:
-                return result
-        except Busy as busy:
-            if ran:
-                raise
-            reason = str(busy)
-        return skip(self._schedule.engine(), self._schedule.name, started, reason)
-
-
-class Job(_Job[P], Generic[P, R]):
-    """A scheduled function."""
-
-    def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> R | Skipped:
-        """Run the current slot. Returns SKIPPED if it is done or another is running it."""
-        return run(self._call(THREAD, self._body(THREAD, arguments, keywords)))
-
-    def serve(self, *arguments: P.args, **keywords: P.kwargs) -> None:
-        """Run each slot as it comes, until `stop`. Failures are logged and outages ridden out. Raises ConfigError."""
-        run(self._schedule.serve(THREAD, self._body(THREAD, arguments, keywords)))
-
-    async def aserve(self, *arguments: P.args, **keywords: P.kwargs) -> None:
-        """Like `serve`, with each run on a thread."""
-        driver = self._schedule.engine().loop_driver
-        await self._schedule.serve(driver, self._body(driver, arguments, keywords))
-
-    def _body(self, driver: Driver, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Body[R]:
-        return lambda _: driver.call_user(lambda: finished(self._function(*arguments, **keywords)))
-
-
-class AsyncJob(_Job[P], Generic[P, R]):
-    """A scheduled coroutine function. A lost lease cancels it."""
-
-    async def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> R | Skipped:
-        return await self._call(self._schedule.engine().loop_driver, lambda _: self._function(*arguments, **keywords))
-
-    def serve(self, *arguments: P.args, **keywords: P.kwargs) -> None:
-        """`aserve`, on an event loop of its own."""
-        import asyncio
-
-        asyncio.run(self.aserve(*arguments, **keywords))
-
-    async def aserve(self, *arguments: P.args, **keywords: P.kwargs) -> None:
-        driver = self._schedule.engine().loop_driver
-        await self._schedule.serve(driver, lambda _: self._function(*arguments, **keywords), cancel=True)
-
-
-class JobDecorator(Protocol):
-    @overload
-    def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> AsyncJob[P, R]: ...  # type: ignore[overload-overlap]
-    @overload
-    def __call__(self, function: Callable[P, R], /) -> Job[P, R]: ...
-
-
-def job(schedule: Schedule, function: Callable[..., Any]) -> Any:
-    return (AsyncJob if is_coroutine_function(function) else Job)(schedule, function)

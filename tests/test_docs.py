@@ -1,0 +1,108 @@
+"""The examples in the README and the docs do what they say."""
+
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.children import Child
+from tests.servers import service_class
+from tests.servers.base import ROOT
+from tests.waiting import until
+
+pytestmark = pytest.mark.xdist_group("docs")
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def blocks(kind, pages=PAGES):
+    pattern = re.compile(rf"^```{re.escape(kind)}\n(.*?)^```", re.MULTILINE | re.DOTALL)
+    return {f"{page.stem}-{n}": code for page in pages for n, code in enumerate(pattern.findall(page.read_text()))}
+
+
+def recipe(kind):
+    (code,) = blocks(kind, [ROOT / "docs/scheduling.md"]).values()
+    return code
+
+
+@pytest.fixture(scope="module")
+def redis_url():
+    with service_class("redis")() as redis:
+        yield redis.url
+
+
+@pytest.fixture(autouse=True)
+def _as_a_user(tmp_path, monkeypatch, redis_url):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LEADERLIB_URL", f"sqlite:///{tmp_path}/service.db")
+    monkeypatch.setenv("REDIS_URL", redis_url)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    Path("settle.sh").write_text('#!/bin/sh\necho "$LEADERLIB_SLOT" >> slots\n')
+    Path("settle.sh").chmod(0o755)
+
+
+def lines(name):
+    return Path(name).read_text().splitlines() if Path(name).exists() else []
+
+
+@pytest.mark.parametrize("name", blocks("python"))
+def test_a_python_example_runs(name):
+    result = subprocess.run([sys.executable, "-c", blocks("python")[name]], capture_output=True, text=True, timeout=60)
+    assert result.returncode == 0, result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_the_shell_example_runs():
+    (script,) = blocks("sh", [ROOT / "docs/command-line.md"]).values()
+    assert re.match(r"my token is \d+\n\{", subprocess.check_output(["sh", "-ec", script], text=True))
+
+
+def test_the_crontab_line_runs_once_on_three_servers():
+    command = recipe("crontab").split(maxsplit=5)[5]
+    servers = [subprocess.Popen(["sh", "-c", command]) for _ in range(3)]
+    assert {server.wait() for server in servers} <= {0, 75}
+    assert len(lines("slots")) == len(set(lines("slots"))) > 0
+
+
+def test_the_systemd_unit_serves_its_schedule_and_stops_on_sigterm(children):
+    command = shlex.split(re.search("ExecStart=(.*)", recipe("ini"))[1])
+    servers = [children(Child(command)) for _ in range(2)]
+    slots = until(lambda: len(lines("slots")) >= 3 and lines("slots"), 60)
+    assert len(slots) == len(set(slots))
+    for server in servers:
+        server.signal(signal.SIGTERM)
+        assert server.wait() == -signal.SIGTERM
+
+
+def test_two_celery_beats_run_each_slot_once(children, redis_url):
+    Path("tasks.py").write_text(recipe('python title="tasks.py"'))
+    for name in "ab":
+        command = f"celery -A tasks worker --beat --schedule {name} --concurrency 1 --hostname {name} --without-mingle"
+        children(Child(command.split(), CELERY_BROKER_URL=redis_url.partition("?")[0]))
+    slots = until(lambda: len(lines("reports.log")) >= 3 and lines("reports.log"), 90)
+    assert len(slots) == len(set(slots))
+
+
+def test_one_gunicorn_worker_leads_and_another_takes_over(children):
+    Path("gunicorn.conf.py").write_text(recipe('python title="gunicorn.conf.py"'))
+    command = "gunicorn --workers 3 --preload --bind unix:socket wsgiref.simple_server:demo_app"
+    server = children(Child(command.split()))
+    first = server.hear()
+    assert server.lines.empty()
+    os.kill(first, signal.SIGKILL)
+    assert server.hear() != first
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_every_link_leads_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / (target or page.name)
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
