@@ -69,6 +69,9 @@ class ConsulBackend(Backend):
     def renew(self, session: str, claims: Sequence[Claim], deadline: float) -> Collection[str]:
         reply = self._request("PUT", f"session/renew/{session}", deadline, urgent=True)
         if reply.status == 404:
+            # A server that restarts and is elected at once denies every session until it has replayed its log.
+            if self._get(f"session/info/{session}?consistent", deadline, urgent=True):
+                raise self._http.unavailable(reply, "its new leader was not ready")
             raise SessionGone
         self._parse(reply)
         # A deposed leader still takes renewals, so a consistent read must follow.

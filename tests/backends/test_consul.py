@@ -2,6 +2,7 @@ import base64
 import json
 import logging
 import re
+import uuid
 from functools import partial
 
 import pytest
@@ -90,6 +91,18 @@ def test_a_session_that_ends_early_is_covered_by_the_lock_delay(server, namespac
         assert not lease.valid
         assert successor.token > lease.token
         proxy.heal()
+
+
+def test_a_leader_that_has_not_replayed_its_log_does_not_end_a_session(server, namespace, monkeypatch):
+    with bare(server.url, namespace, ttl=60) as backend:
+        session, request = backend.open(now() + 20).session, backend._request
+
+        def forgetful(method, path, *arguments, **options):
+            return request(method, path.replace(f"renew/{session}", f"renew/{uuid.uuid4()}"), *arguments, **options)
+
+        monkeypatch.setattr(backend, "_request", forgetful)
+        with pytest.raises(leaderlib.Unavailable):
+            backend.renew(session, [], now() + 20)
 
 
 def test_closing_a_session_with_many_keys_leaves_no_lock_delay(server, namespace, stored):
