@@ -16,14 +16,14 @@ STORM = 12
 STORMS = {
     "consul": 9,
     "consul-5": 8,
-    "zookeeper": 14,
-    "zookeeper-5": 10,
-    "etcd": 18,
-    "etcd-5": 12,
+    "zookeeper": 16,
+    "zookeeper-5": 12,
+    "etcd": 20,
+    "etcd-5": 14,
     "redis": 20,
-    "sentinel": 6,
-    "cluster": 6,
-    "kubernetes": 5,
+    "sentinel": 8,
+    "cluster": 8,
+    "kubernetes": 6,
     "redlock": 8,
     "postgresql": 8,
     "sqlite": 8,
@@ -35,7 +35,7 @@ def parse():
     parser = argparse.ArgumentParser(prog="scripts/faults", description=__doc__)
     parser.add_argument("services", nargs="*", metavar="SERVICE", help=f"default: all of {', '.join(STORMS)}")
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--storms", type=int, help=f"of {STORM} faults each; default: 5 to 20, by service")
+    parser.add_argument("--storms", type=int, help=f"of {STORM} faults each; default: depends on the service")
     parser.add_argument("--jobs", type=int, default=7, help="how many clusters run at once")
     parser.add_argument("--output", type=Path, default=ROOT / "build/faults", help="for histories, logs and pictures")
     parser.add_argument("--publish", action="store_true", help="write the table into docs/faults.md")

@@ -7,6 +7,7 @@ import urllib3
 
 from leaderlib.url import Endpoint
 from tests.faults.processes import PostgreSQLProcess, Process, RedisProcess
+from tests.faults.schedule import KINDS
 from tests.servers import consul, embedded, etcd, kubernetes, postgresql, redis, zookeeper
 from tests.servers.base import Service
 
@@ -42,6 +43,10 @@ class Cluster(Service):
 
     def leads(self, number):
         return number == 0
+
+    def has_given_up_on(self, server):
+        """Whether the others have drawn their conclusions from this server's absence."""
+        return True
 
     def is_whole(self):
         for server in self.servers:
@@ -125,6 +130,12 @@ class Consul(Cluster):
     def leads(self, number):
         return self._get(number, "status/leader") == f"{self.addresses[number]}:8300"
 
+    def has_given_up_on(self, server):
+        def is_critical(number):
+            return server.name in {check["Node"] for check in self._get(number, "health/state/critical")}
+
+        return _answer(is_critical, self.servers.index(server) - 1)
+
 
 class Redis(Cluster, redis.Redis):
     size = 1
@@ -157,8 +168,7 @@ class _Replicated(Redis):
     faults = Redlock.faults
     down_after = 2
     # Any of them can cause a failover, and the replica that is promoted need not be the one that acknowledged.
-    loses_history_to = frozenset({"wipe server", "kill server", "freeze server", "isolate server", "deafen server"})
-    loses_history_to |= {"split"}
+    loses_history_to = frozenset(KINDS["server"] + KINDS["quorum"] + KINDS["data"])
 
     def _replicates(self, node):
         info = node.client.info("replication")
@@ -172,9 +182,8 @@ class Sentinel(_Replicated, redis.Sentinel):
         primary = self.primary()
         if number < len(self.nodes):
             node = self.nodes[number]
-            return node.client.info("replication").get("master_host", node.host) == primary.host and self._replicates(
-                node
-            )
+            follows = node.client.info("replication").get("master_host", node.host)
+            return follows == primary.host and self._replicates(node)
         view = self.sentinels[number - len(self.nodes)].client.sentinel_master("main")
         return (view["ip"], view["flags"]) == (primary.host, "master")
 

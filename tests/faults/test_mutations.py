@@ -7,8 +7,6 @@ from tests.faults.isolation import isolated
 from tests.faults.schedule import Fault
 from tests.faults.trial import Trial
 
-pytestmark = pytest.mark.xdist_group("faults-1")
-
 STORMS = {
     "no_local_deadline": [Fault("isolate client", 0, 5)],
     "unconditional_release": [Fault("freeze client", 0, 5)],
@@ -27,11 +25,13 @@ def provoke(folder, storms, mutation=None):
     return trial.history.read()
 
 
+@pytest.mark.xdist_group("faults-1")
 @pytest.mark.parametrize("mutation", STORMS)
 def test_checker_finds_two_holders_in_a_library_with(mutation, tmp_path):
     history = isolated(provoke, tmp_path, [STORMS[mutation]] * 15, mutation)
     assert "overlap" in {violation.rule for violation in checker.check(history)}
 
 
+@pytest.mark.xdist_group("faults-2")
 def test_real_library_passes_the_storms_that_expose_the_broken_ones(tmp_path):
     assert checker.check(isolated(provoke, tmp_path, list(STORMS.values()))) == []

@@ -24,7 +24,9 @@ def lose(trial, fault):
     trial.expect("a leader", trial.cluster.leader)
     leader, holder = trial.cluster.leader(), trial.holder()
     harm = trial.nemesis.inject(fault)
-    beyond = now() + DEFAULT_TTL * 5 / 6
+    well_after = now() + DEFAULT_TTL / 6
+    trial.expect("the node to be missed", lambda: trial.cluster.has_given_up_on(*harm.victims))
+    beyond = max(well_after, now()) + DEFAULT_TTL * 2 / 3
 
     def renewed():
         events = trial.history.read()

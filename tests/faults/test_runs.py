@@ -7,9 +7,9 @@ from tests.faults.isolation import isolated
 from tests.faults.trial import seeded
 
 GROUPS = {
-    "faults-1": ["consul", "sqlite"],
+    "faults-1": ["consul"],
     "faults-2": ["etcd-5", "sentinel", "cluster", "redis"],
-    "faults-3": ["zookeeper", "kubernetes", "postgresql", "redlock"],
+    "faults-3": ["zookeeper", "kubernetes", "postgresql", "redlock", "sqlite"],
 }
 SERVICES = [pytest.param(name, marks=pytest.mark.xdist_group(group)) for group in GROUPS for name in GROUPS[group]]
 

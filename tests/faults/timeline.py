@@ -25,11 +25,15 @@ def draw(events, violations, path):
     figure = Figure(figsize=(12, 1.6 + 0.3 * len(lanes)), layout="constrained")
     axes = figure.subplots()
 
+    labelled = []
+
     def bar(lane, start, end, colour, label=""):
         start, end = max(start - origin, left), min(end - origin, right)
         if start < end:
             axes.broken_barh([(start, end - start)], (lanes.index(lane) - 0.36, 0.72), color=colour, linewidth=0.2)
-            if end - start > len(label) * (right - left) / 170:
+            crowded = any(lane == other and start < until for other, until in labelled)
+            if label and not crowded and end - start > len(label) * (right - left) / 170:
+                labelled.append((lane, end))
                 ink = "white" if colour == FAULTS["kill"] else "black"
                 axes.text((start + end) / 2, lanes.index(lane), label, ha="center", va="center", size=7, color=ink)
 
