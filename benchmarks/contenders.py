@@ -90,8 +90,16 @@ def tooz(url):
 
 def python_etcd3(url):
     import etcd3
+    import tenacity
 
     client = etcd3.client(*addresses(url)[0])
+    retry = tenacity.retry
+
+    def retry_as_it_once_was(wait, **options):
+        """Its lock waits through a signature that tenacity has dropped, and would crash under contention."""
+        return retry(wait=lambda state: wait(state.attempt_number, state.seconds_since_start), **options)
+
+    tenacity.retry = retry_as_it_once_was
 
     @contextlib.contextmanager
     def lock(name):

@@ -6,7 +6,8 @@ pass `lease.token` to it. See `leaderlib.fencing`.
 
 from leaderlib.contract import Backend
 from leaderlib.coordinator import Coordinator, connect, singleton
-from leaderlib.core.lease import Lease, current_lease
+from leaderlib.core.block import current_lease
+from leaderlib.core.lease import Lease
 from leaderlib.elector import Elector
 from leaderlib.errors import Busy, ConfigError, Deadlock, LeaderlibError, LeaseLost, StaleToken, Unavailable
 from leaderlib.events import Event

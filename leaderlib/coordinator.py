@@ -73,8 +73,7 @@ class Coordinator:
         in an outage, and Deadlock for a wait that cannot end. Leaving raises LeaseLost if the lease was lost
         inside, as it is after `max_hold`.
         """
-        key = key_of(name)
-        return Lock(self._engine, {name: key}, terms_of(timeout, max_hold))
+        return Lock(self._engine, name, terms_of(timeout, max_hold))
 
     def lock_all(
         self, names: Iterable[str], *, timeout: Duration | None = None, max_hold: Duration | None = None

@@ -10,13 +10,13 @@ from leaderlib import records
 from leaderlib.clock import now
 from leaderlib.contract import Record
 from leaderlib.core.acquisition import Terms, acquire
-from leaderlib.core.block import Block
+from leaderlib.core.block import Block, entered
 from leaderlib.core.campaign import Campaign
 from leaderlib.core.drivers import FOREVER, THREAD, Driver, Flag, run
 from leaderlib.core.engine import Engine
 from leaderlib.core.health import Health
 from leaderlib.core.hold import Hold
-from leaderlib.core.lease import Lease, entered, patience
+from leaderlib.core.lease import Lease, patience
 from leaderlib.core.observer import Observer
 from leaderlib.core.queue import MAX_PRIORITY
 from leaderlib.core.retry import Stopped
@@ -97,9 +97,9 @@ class Elector:
 
     async def _acquire(self, driver: Driver, timeout: float) -> Lease:
         if lease := self._lease:
-            if lease.valid:
+            if not lease.should_stop or (lease.valid and lease._hold.in_block):
                 return lease
-            if not lease._hold.in_block:  # asking again says that the work under the lost lease is over
+            if not lease._hold.in_block:  # asking again says that the work under that lease is over
                 await lease._hold.release(driver)
         engine, end = self._engine(), now() + timeout
         while True:
@@ -129,7 +129,7 @@ class Elector:
             return
         hold, term_over = lease._hold, self._term_over
         hold.ask_to_stop()
-        if not hold.in_block or lease in entered.get():
+        if not hold.in_block or lease in entered():
             if hold.remaining() and not hold.in_block:
                 self._log_resignation(hold)
             await hold.release(driver)

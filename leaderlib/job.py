@@ -68,9 +68,9 @@ def job(schedule: Schedule, function: Callable[..., Any]) -> Any:
         setattr(call, method.__name__, blocking(method))
         setattr(call, f"a{method.__name__}", awaitable(method))
     if steps.is_async:
-        import asyncio
+        from leaderlib.core.loop import run_on_new_loop
 
-        call.serve = lambda *arguments, **keywords: asyncio.run(call.aserve(*arguments, **keywords))
+        call.serve = lambda *arguments, **keywords: run_on_new_loop(call.aserve(*arguments, **keywords))
     return call
 
 
@@ -104,6 +104,9 @@ class _Steps:
         return skip(self._schedule.engine(), self._schedule.name, started, reason)
 
     async def serve(self, driver: Driver, /, *arguments: Any, **keywords: Any) -> None:
+        from inspect import signature
+
+        signature(self._function).bind(*arguments, **keywords)  # a TypeError now, and not at each attempt
         await self._schedule.serve(driver, self._body(driver, arguments, keywords), cancel=self.is_async)
 
     async def stop(self, driver: Driver) -> None:

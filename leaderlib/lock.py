@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from threading import get_ident
 from types import TracebackType
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from leaderlib.clock import now
 from leaderlib.core.acquisition import Terms, acquire
@@ -51,78 +51,128 @@ async def under_lock(
         return await Block(hold).around(driver, partial(body, hold), cancel=cancel)
 
 
-class _Section(Generic[T]):
-    """A context manager, sync and async, that several threads and tasks may be using at once."""
+class Lock:
+    """Use it with `with` or `async with`. It may be shared by threads and tasks, and used again."""
 
-    __slots__ = ("_engine", "_keys", "_terms", "_uses")
+    __slots__ = ("_blocks", "_engine", "_key", "_name", "_terms")
 
-    def __init__(self, engine: Callable[[], Engine], keys: dict[str, str], terms: Terms) -> None:
+    def __init__(self, engine: Callable[[], Engine], name: str, terms: Terms) -> None:
         self._engine = engine
-        self._keys = keys
+        self._name = name
+        self._key = key_of(name)
+        self._terms = terms
+        self._blocks: list[Block] = []
+
+    def __repr__(self) -> str:
+        return f"<Lock {self._name!r}>"
+
+    def __enter__(self) -> Lease:
+        block = Block(Hold(self._engine(), self._name, self._key))
+        try:  # all of it, so that no interrupt finds a gap between the grant and the block
+            run(acquire(block.hold, THREAD, self._terms))
+            block.enter()
+            self._blocks.append(block)
+            return block.lease
+        except BaseException:
+            self._undo(block)
+            raise
+
+    def __exit__(self, _: type[BaseException] | None, error: BaseException | None, __: TracebackType | None) -> None:
+        block = None
+        try:
+            block = self._own_block(THREAD)
+            self._blocks.remove(block)
+            run(block.exit(THREAD, error))
+        except BaseException:
+            self._undo(block or self._own_block(THREAD))
+            raise
+
+    async def __aenter__(self) -> Lease:
+        engine = self._engine()
+        block = Block(Hold(engine, self._name, self._key))
+        try:
+            await acquire(block.hold, engine.loop_driver, self._terms)
+            block.enter()
+            block.cancel_on_loss()
+            self._blocks.append(block)
+            return block.lease
+        except BaseException:
+            self._undo(block)
+            raise
+
+    async def __aexit__(
+        self, _: type[BaseException] | None, error: BaseException | None, __: TracebackType | None
+    ) -> None:
+        driver = self._engine().loop_driver
+        block = self._own_block(driver)
+        self._blocks.remove(block)
+        await block.exit(driver, error)
+
+    def _own_block(self, driver: Driver) -> Block:
+        blocks = self._blocks.copy()
+        # There are several only while one that has lost or released its lease is still inside.
+        return blocks[0] if len(blocks) == 1 else _callers(blocks, driver, lambda block: block)
+
+    def _undo(self, block: Block) -> None:
+        if block in self._blocks:
+            self._blocks.remove(block)
+        block.abandon()
+
+
+class LockAll:
+    """Like `Lock`, for several names."""
+
+    def __init__(self, engine: Callable[[], Engine], names: Iterable[str], terms: Terms) -> None:
+        if isinstance(names, str | bytes):
+            raise TypeError("lock_all takes a list of names: for one name, use lock")
+        self._engine = engine
+        self._keys = sorted({name: key_of(name) for name in names}.items())
         self._terms = terms
         self._uses: list[list[Block]] = []
 
-    def _yielded(self, blocks: list[Block]) -> T:
-        raise NotImplementedError
-
-    def __enter__(self) -> T:
-        blocks: list[Block] = []
-        try:
-            return run(self._enter(THREAD, blocks))
-        except BaseException:  # out here, so that no interrupt finds a gap between the grant and the block
-            self._undo(blocks)
-            raise
+    def __enter__(self) -> dict[str, Lease]:
+        return run(self._enter(THREAD))
 
     def __exit__(self, _: type[BaseException] | None, error: BaseException | None, __: TracebackType | None) -> None:
         run(self._exit(THREAD, error))
 
-    async def __aenter__(self) -> T:
-        blocks: list[Block] = []
-        try:
-            result = await self._enter(self._engine().loop_driver, blocks)
-        except BaseException:
-            self._undo(blocks)
-            raise
-        for block in blocks:
-            block.cancel_on_loss()
-        return result
+    async def __aenter__(self) -> dict[str, Lease]:
+        return await self._enter(self._engine().loop_driver)
 
     async def __aexit__(
         self, _: type[BaseException] | None, error: BaseException | None, __: TracebackType | None
     ) -> None:
         await self._exit(self._engine().loop_driver, error)
 
-    async def _enter(self, driver: Driver, blocks: list[Block]) -> T:
-        engine, terms = self._engine(), self._terms
+    async def _enter(self, driver: Driver) -> dict[str, Lease]:
+        engine, end = self._engine(), now() + self._terms.timeout
+        blocks: list[Block] = []
         try:
-            for name, key in self._keys.items():
-                if blocks:  # one timeout covers them all
-                    terms = terms._replace(timeout=max(blocks[0].hold.started_at + self._terms.timeout - now(), 0))
-                block = Block(Hold(engine, name, key))
-                blocks.append(block)
-                await acquire(block.hold, driver, terms)
+            while len(blocks) < len(self._keys):
+                blocks.append(block := Block(Hold(engine, *self._keys[len(blocks)])))
+                await acquire(block.hold, driver, self._terms._replace(timeout=max(end - now(), 0)))
                 block.enter()
+                # An outage during the wait has ended the session: begin again, to keep the order.
+                if blocks[0].hold.stake.owner is not block.hold.stake.owner:
+                    await _let_go(blocks, driver)
+            for block in blocks:
+                block.hold.check()
+                if driver is not THREAD:
+                    block.cancel_on_loss()
+            self._uses += [blocks] if blocks else []
+            return {block.hold.name: block.lease for block in blocks}
         except LeaderlibError:
-            for block in blocks[:-1]:
-                await block.hold.release(driver)
+            await _let_go(blocks, driver)
             raise
-        for block in blocks[:-1]:
-            block.hold.check()
-        self._uses.append(blocks)
-        return self._yielded(blocks)
-
-    def _undo(self, blocks: list[Block]) -> None:
-        if blocks in self._uses:
-            self._uses.remove(blocks)
-        for block in reversed(blocks):
-            block.leave()
-            block.hold.abandon()
+        except BaseException:
+            for block in reversed(blocks):
+                block.abandon()
+            raise
 
     async def _exit(self, driver: Driver, error: BaseException | None) -> None:
-        blocks = self._uses[0]
-        if len(self._uses) > 1 and blocks:  # another use lost its lease, or released it, and is still inside
-            caller = get_ident(), driver.task()
-            blocks = next((use for use in self._uses[::-1] if (use[0].hold.thread, use[0].hold.task) == caller), blocks)
+        if not self._keys:
+            return
+        blocks = _callers(self._uses.copy(), driver, lambda use: use[0])
         self._uses.remove(blocks)
         raised: BaseException | None = None
         for block in reversed(blocks):
@@ -134,27 +184,16 @@ class _Section(Generic[T]):
             raise raised
 
 
-class Lock(_Section[Lease]):
-    """Use it with `with` or `async with`. It may be shared by threads and tasks, and used again."""
-
-    __slots__ = ()
-
-    def __repr__(self) -> str:
-        return f"<Lock {next(iter(self._keys))!r}>"
-
-    def _yielded(self, blocks: list[Block]) -> Lease:
-        return blocks[0].lease
+async def _let_go(blocks: list[Block], driver: Driver) -> None:
+    try:
+        for block in blocks:
+            await block.hold.release(driver)
+    finally:
+        while blocks:
+            blocks.pop().abandon()
 
 
-class LockAll(_Section[dict[str, Lease]]):
-    """Like `Lock`, for several names."""
-
-    __slots__ = ()
-
-    def __init__(self, engine: Callable[[], Engine], names: Iterable[str], terms: Terms) -> None:
-        if isinstance(names, str | bytes):
-            raise TypeError("lock_all takes a list of names: for one name, use lock")
-        super().__init__(engine, dict(sorted({name: key_of(name) for name in names}.items())), terms)
-
-    def _yielded(self, blocks: list[Block]) -> dict[str, Lease]:
-        return {block.hold.name: block.lease for block in blocks}
+def _callers(uses: list[T], driver: Driver, block_of: Callable[[T], Block]) -> T:
+    """The use that this thread or task entered last. One that is left on another thread is the oldest."""
+    caller = get_ident(), driver.task()
+    return next((use for use in uses[::-1] if (block_of(use).hold.thread, block_of(use).hold.task) == caller), uses[0])

@@ -13,8 +13,7 @@ from typing import TypeVar
 
 from leaderlib import history, records
 from leaderlib.clock import now
-from leaderlib.core.acquisition import Terms, acquire
-from leaderlib.core.block import Block
+from leaderlib.core.acquisition import Terms
 from leaderlib.core.campaign import Campaign
 from leaderlib.core.drivers import FOREVER, Driver, Flag
 from leaderlib.core.engine import Engine
@@ -31,12 +30,18 @@ from leaderlib.slots import EARLY, Slots
 
 R = TypeVar("R")
 Body = Callable[[Hold], Awaitable[R]]
+Due = Callable[[Run | None], list[datetime]]
 
 TOO_FAR_AHEAD = timedelta(minutes=5)
+HOPELESSLY_AHEAD = timedelta(days=1)
 
 
 class Failure(Exception):
     """A job's failure that needs no traceback in the log."""
+
+
+class _Logged(Exception):
+    """A served job has failed, and the log has said so."""
 
 
 def _wall() -> datetime:
@@ -88,9 +93,12 @@ class Schedule:
         if stop and stop.is_set:
             raise Stopped
         engine.check_open()
-        if not self._pending(await self._load(engine, driver, None, stop), [slot]):
+        last = await self._load(engine, driver, None, stop)
+        if error := self._clock_error(last, TOO_FAR_AHEAD):
+            raise error
+        if not self._pending(last, [slot]):
             return SKIPPED
-        steps = partial(self._run, driver, [slot], body)
+        steps = partial(self._run, driver, lambda _: [slot], body)
         return await under_lock(engine, driver, self.name, Terms(timeout), steps, stop=stop, cancel=cancel)
 
     async def serve(
@@ -106,33 +114,59 @@ class Schedule:
             self.campaigns.remove(campaign)
 
     async def _serve(self, campaign: Campaign, driver: Driver, body: Body[object], cancel: bool) -> None:
-        engine, began = campaign.engine, _wall()
+        engine, began, warned_of = campaign.engine, _wall(), None
+
+        def due(last: Run | None) -> list[datetime]:
+            current = self.slots.current(_wall())
+            return self._since(last, current) if in_step else [current] if last or current > began else []
+
         with campaign.hold(self.name, sibling("servers", self.key)) as presence:
             await enrol(presence, driver, engine.body, campaign)
             in_step = await self._is_ahead_of_peers(campaign, driver, presence)
             while not campaign.is_set:
-                last = await self._load(engine, driver, FOREVER, campaign)
-                current = self.slots.current(moment := _wall())
-                due = self._since(last, current) if in_step else [current] if last or current > began else []
+                last, coming = await self._load(engine, driver, FOREVER, campaign), self.slots.after(_wall())
+                if error := self._clock_error(last, HOPELESSLY_AHEAD):
+                    raise error
+                if (error := self._clock_error(last, TOO_FAR_AHEAD)) and last != warned_of:
+                    warned_of = last  # one clock's brief jump must not end the service on every server
+                    log.error("%s; no slot runs until then", error)
+                if self._pending(last, due(last)):
+                    await self._take_turn(campaign, driver, due, body, cancel)
+                else:
+                    await _sleep_until(driver, coming, campaign)
                 in_step = False
-                if not self._pending(last, due):
-                    await _sleep_until(driver, self.slots.after(moment), campaign)
-                    continue
-                # Waiting for the lock while a peer runs the slot is what makes the takeover immediate.
-                with campaign.hold(self.name, self.key) as hold:
-                    await acquire(hold, driver, Terms(tireless=True))
-                    try:
-                        await Block(hold).around(driver, partial(self._run, driver, due, body, hold), cancel=cancel)
-                    except Exception as error:
-                        if engine.inherited or isinstance(error, Stopped):
-                            raise
-                        if not (isinstance(error, LeaseLost) and hold.lost):
-                            log.error(
-                                "the job %r failed: %s", self.name, error, exc_info=not isinstance(error, Failure)
-                            )
-                        period = (self.slots.after(moment) - current).total_seconds()
-                        await driver.sleep(min(period / 4, 1), campaign)  # a peer gets the next attempt
             await presence.release(driver)
+
+    async def _take_turn(self, campaign: Campaign, driver: Driver, due: Due, body: Body[object], cancel: bool) -> None:
+        """Waiting for the lock while a peer runs the slot is what makes the takeover immediate."""
+
+        async def logged(hold: Hold) -> object:
+            try:
+                return await body(hold)
+            except Exception as error:
+                if (
+                    campaign.engine.inherited
+                    or isinstance(error, Stopped)
+                    or (isinstance(error, LeaseLost) and hold.lost)
+                ):
+                    raise
+                self._log_failure(error)
+                raise _Logged from error
+
+        steps = partial(self._run, driver, due, logged)
+        try:
+            await under_lock(
+                campaign.engine, driver, self.name, Terms(tireless=True), steps, stop=campaign, cancel=cancel
+            )
+        except (_Logged, LeaseLost, Unavailable):
+            if campaign.engine.inherited:
+                raise
+            period = self.slots.after(moment := _wall()) - self.slots.current(moment)
+            await driver.sleep(min(period.total_seconds() / 4, 1), campaign)  # a peer gets the next attempt
+
+    def _log_failure(self, error: Exception) -> None:
+        if not isinstance(error, _Logged):
+            log.error("the job %r failed: %s", self.name, error, exc_info=not isinstance(error, Failure))
 
     async def _is_ahead_of_peers(self, campaign: Campaign, driver: Driver, presence: Hold) -> bool:
         """Whether slots that look missed are only not yet due for peers whose clocks are behind this one."""
@@ -155,14 +189,15 @@ class Schedule:
         return [*slots, current]
 
     async def _load(self, engine: Engine, driver: Driver, until: float | None, stop: Flag | None = None) -> Run | None:
-        last = history.parse(await engine.ask(driver, engine.backend.load, self.key, until=until, stop=stop))
-        if last and last.slot > _wall() + TOO_FAR_AHEAD:
-            raise ConfigError(
-                f"the job {self.name!r} last ran for {last.slot.isoformat()}, which is in the future, on "
-                f"{last.runner!r}: correct that server's clock or this one's; if it was that one, then call "
-                f"job.reset() or run `leaderlib reset NAME`"
-            )
-        return last
+        return history.parse(await engine.ask(driver, engine.backend.load, self.key, until=until, stop=stop))
+
+    def _clock_error(self, last: Run | None, tolerance: timedelta) -> ConfigError | None:
+        if not last or last.slot <= _wall() + tolerance:
+            return None
+        return ConfigError(
+            f"the job {self.name!r} last ran for {last.slot.isoformat()}, which is in the future, on {last.runner!r}: "
+            f"correct that server's clock or this one's; if it was that one, call job.reset() or run `leaderlib reset`"
+        )
 
     def _pending(self, last: Run | None, due: list[datetime]) -> list[tuple[datetime, int]]:
         """The slot and attempt of each run that is owed, an unfinished one first."""
@@ -170,28 +205,32 @@ class Schedule:
         fresh = [(slot, 1) for slot in due if not last or slot > last.slot]
         return [(slot, attempt) for slot, attempt in again + fresh if attempt <= self.attempts]
 
-    async def _run(self, driver: Driver, due: list[datetime], body: Body[R], hold: Hold) -> R | Skipped:
+    async def _run(self, driver: Driver, due: Due, body: Body[R], hold: Hold) -> R | Skipped:
         last = await self._load(hold.engine, driver, None)
+        slots = due(last)
         result: R | Skipped = SKIPPED
-        for slot, attempt in self._pending(last, due):
-            if hold.asked:
-                break
+        while (pending := self._pending(last, slots)) and not hold.asked:
             if last and last.outcome != "done" and last.attempt >= self.attempts:
                 log.error("the job %r gave up on %s after %d attempts", self.name, last.slot, last.attempt)
-            last = None
-            this = Run(slot.astimezone(self.slots.zone), attempt, hold.engine.identity, hold.stake.token, "running")
+            slot, attempt = pending[0]
+            last = Run(slot, attempt, hold.engine.identity, hold.stake.token, "running")
+            this = last._replace(slot=slot.astimezone(self.slots.zone))
             await _store(hold, driver, records.dump(**history.to_json(this)))
             hold.check()
             token = history.running.set(this)
             try:
                 result = await body(hold)
-            except Exception:
+            except Exception as error:
                 with contextlib.suppress(LeaseLost, Unavailable):  # left as running, it is tried again all the same
                     await self._record_end(hold, driver, this._replace(outcome="failed"))
-                raise
+                if len(pending) == 1 or hold.is_set or isinstance(error, Stopped):
+                    raise
+                self._log_failure(error)  # an old slot that keeps failing must not cost the new one its run
+            else:
+                await self._record_end(hold, driver, this._replace(outcome="done"))
+                last = last._replace(outcome="done")
             finally:
                 history.running.reset(token)
-            await self._record_end(hold, driver, this._replace(outcome="done"))
         return result
 
     async def _record_end(self, hold: Hold, driver: Driver, this: Run) -> None:

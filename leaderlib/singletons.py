@@ -77,11 +77,11 @@ class Singleton:
         max_hold: Duration | None = None,
     ) -> Decorator: ...
 
-    def __call__(self, name: Any = None, **options: Any) -> Any:
+    def __call__(self, *first: Any, **options: Any) -> Any:
         # A lone callable is the function to decorate, unless it is a lambda: that could not name itself.
-        if callable(name) and not options and getattr(name, "__name__", "") != "<lambda>":
-            return self._decorator()(name)
-        return self._decorator(name, **options)
+        if len(first) == 1 and not options and callable(first[0]) and getattr(first[0], "__name__", "") != "<lambda>":
+            return self._decorator()(first[0])
+        return self._decorator(*first, **options)
 
     def _decorator(
         self,
@@ -101,7 +101,7 @@ class Singleton:
 
             def lock_for(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[str, Lock]:
                 text = name_for(*arguments, **keywords)
-                return text, Lock(self._engine, {text: key_of(text)}, terms)
+                return text, Lock(self._engine, text, terms)
 
             @functools.wraps(function)
             def call(*arguments: Any, **keywords: Any) -> Any:
@@ -146,7 +146,8 @@ def is_coroutine_function(function: Callable[..., object]) -> bool:
 
     if not callable(function):
         raise TypeError(f"expected a function, not {type(function).__name__}; put @classmethod above this decorator")
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+    inner = inspect.unwrap(function)
+    if any(inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each) for each in (function, inner)):
         raise TypeError("a generator would run after its lease was released: use `with coordinator.lock()` inside it")
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 

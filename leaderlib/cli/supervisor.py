@@ -8,13 +8,15 @@ that no descendant escapes. It holds the guard's pipe, so the name is not freed 
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import select
 import signal
 import subprocess
 import sys
+from functools import partial
 from multiprocessing.connection import Connection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from leaderlib.clock import now
 
@@ -73,15 +75,22 @@ def _prepare_command() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+def _launch(start: Start) -> subprocess.Popen[Any]:
+    # The wrapper's process group is the one that has the terminal.
+    launch = partial(
+        subprocess.Popen, env=start.environment, close_fds=False, process_group=start.group, preexec_fn=_prepare_command
+    )
+    try:
+        return launch(start.command)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+        return launch(["/bin/sh", "-c", 'exec "$0" "$@"', *start.command])  # a script with no #! line
+
+
 def _supervise(wrapper: Connection, children_changed: int, start: Start) -> Ended:
     try:
-        command = subprocess.Popen(
-            start.command,
-            env=start.environment,
-            close_fds=False,
-            process_group=start.group,  # the wrapper's, which has the terminal
-            preexec_fn=_prepare_command,
-        )
+        command = _launch(start)
     except OSError as error:
         return Ended(127 if isinstance(error, FileNotFoundError) else 126, complaint=error.strerror or str(error))
     terminate_at, kill_at = start.deadlines

@@ -23,6 +23,17 @@ _PASSED_ON = {*_ENDING, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2}
 _SI_KERNEL = 0x80
 
 
+def _original_environment() -> dict[str, str]:
+    """Python gives itself an LC_CTYPE where there is no locale, as under cron."""
+    environment = dict(os.environ)
+    if "LC_CTYPE" in environment and "LANG" not in environment:
+        import psutil
+
+        if "LC_CTYPE" not in psutil.Process().environ():
+            del environment["LC_CTYPE"]
+    return environment
+
+
 class Wrapper:
     """Make it before any thread starts, so that all of them block the signals that it passes on."""
 
@@ -31,6 +42,7 @@ class Wrapper:
         """Set by a signal that asks to end."""
         self.stopped_by = 0
         self._command = command
+        self._environment = _original_environment()
         self._lock = threading.RLock()
         self._running = False
         self._signals = {number for number in _PASSED_ON if signal.getsignal(number) is not signal.SIG_IGN}
@@ -85,13 +97,15 @@ class Wrapper:
             hold.check()
             if self.stop.is_set:
                 raise Stopped
-            self._send(Start(self._command, os.environ | variables, os.getpgrp(), deadlines()))
+            self._send(Start(self._command, self._environment | variables, os.getpgrp(), deadlines()))
             self._running = True
         hold.on_lost(lambda: self._send(deadlines()))
         try:
             while not self._connection.poll(max(min(deadline.interval / 2, hold.remaining() / 2), 0.005)):
                 with self._lock:
                     self._send(deadlines())
+                if hold.lost:
+                    self._supervisor.send_signal(signal.SIGCONT)  # in case it alone is frozen
             ended: Ended = self._connection.recv()
         except (EOFError, ConnectionError):
             self._supervisor.wait()  # from now on its children are ours

@@ -8,8 +8,6 @@ from typing import NamedTuple
 from leaderlib.core.contest import Contest
 from leaderlib.core.drivers import FOREVER, Driver
 from leaderlib.core.hold import Hold
-from leaderlib.core.lease import entered, held_here
-from leaderlib.errors import Deadlock
 
 
 class Terms(NamedTuple):
@@ -31,13 +29,7 @@ async def acquire(hold: Hold, driver: Driver, terms: Terms) -> None:
     Raises Busy, Unavailable, ConfigError or Deadlock, or Stopped if the hold is asked to stop.
     """
     hold.thread, hold.task = get_ident(), driver.task()
-    held = held_here(hold) if entered.get() else []
-    for other in held:
-        if other.key == hold.key:
-            raise Deadlock(
-                f"{hold.name!r} is already held by this thread or task: locks are not reentrant", [hold.name]
-            )
-    contest = Contest(hold, driver, terms, held)
+    contest = Contest(hold, driver, terms)
     first = terms.priority is not None or hold.engine.lines.enter(hold)
     if not (first and await contest.claim_as_newcomer()):
         await contest.wait(first)

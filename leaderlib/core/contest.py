@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, TypeVar
 
 from leaderlib.clock import now
 from leaderlib.contract import Claim, NotYet, Record, SessionGone
-from leaderlib.core.deadlock import Wait
+from leaderlib.core.block import held_here
+from leaderlib.core.deadlock import Wait, reentry
 from leaderlib.core.drivers import FOREVER, Bell, Driver
 from leaderlib.core.hold import Hold
 from leaderlib.core.queue import GRACE, Place, sibling
@@ -33,13 +34,12 @@ class Contest:
     _wait: Wait | None = None
     _bell: Bell
 
-    def __init__(self, hold: Hold, driver: Driver, terms: Terms, held: list[Hold]) -> None:
+    def __init__(self, hold: Hold, driver: Driver, terms: Terms) -> None:
         self.hold = hold
         self.engine = hold.engine
         self.driver = driver
         self.terms = terms
         self.next_key = sibling("next", hold.key)
-        self._held = held
 
     @property
     def until(self) -> float:
@@ -77,6 +77,7 @@ class Contest:
             try:
                 record = await engine.ask(self.driver, session.claim, stake, unless, until=self.until, stop=hold)
             except SessionGone:
+                self._check_stop()
                 continue
             except NotYet as delay:
                 await self._sit_out(delay)
@@ -114,8 +115,11 @@ class Contest:
         try:
             for flag in hold, engine.closing:
                 flag.listen(self._bell.ring)
-            if self._held:
-                self._wait = Wait(self, self._held)
+            held = held_here(hold)
+            if any(other.key == hold.key for other in held) or self._is_blocked_by_own_thread():
+                raise reentry(hold.name)
+            if held:
+                self._wait = Wait(self, held)
             if not first:
                 await self._wait_in_line()
                 if self.time_left() > 0 and await self.claim_as_newcomer():
@@ -130,6 +134,15 @@ class Contest:
                 self._wait.withdraw()
             if self._topics:  # ending a watch takes time that the new holder should not wait for
                 engine.alarms.set(now() + 0.001, self.watch)
+
+    def _is_blocked_by_own_thread(self) -> bool:
+        """For holders outside the caller's context: an elector's `acquire`, or a task on the loop that it blocks."""
+        hold, session = self.hold, self.engine.session
+        if hold.task or not hold.in_block or self.terms.timeout < FOREVER or self.terms.tireless:
+            return False
+        stake = session.stakes.get(self.holder.id) if session and self.holder else None
+        other = stake.hold if stake else self.engine.lines.first(hold.key)
+        return bool(other and other.granted_at and other.thread == hold.thread and (other.task or not other.in_block))
 
     def time_left(self) -> float:
         return self.hold.started_at + self.terms.timeout - now()

@@ -58,7 +58,7 @@ class Wait:
         body = records.dump(
             identity=self._contest.engine.identity,
             wants=self._contest.hold.key,
-            holds=[hold.stake.id for hold in self._held[-MOST_HELD:]],
+            holds=[hold.stake.id for hold in self._held[:MOST_HELD]],
         )
         return session.stake(KEY, session.new_id(), body, shared=True)
 
@@ -77,6 +77,10 @@ class Wait:
                 break
             chain.append(following)
         return []
+
+
+def reentry(name: str) -> Deadlock:
+    return Deadlock(f"{name!r} is already held by this thread or task: locks are not reentrant", [name])
 
 
 def _deadlock(cycle: list[Record]) -> Deadlock:

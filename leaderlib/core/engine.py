@@ -77,6 +77,8 @@ class Engine:
         self.session: Session | None = None
         self.sessions: set[Session] = set()
         self.reached_at = 0.0
+        self.failed_at = 0.0
+        """When a request last went unanswered, or 0 if one has been answered since."""
         self._guard = guard
         self._opening = threading.Lock()
         self._failing_since = 0.0
@@ -133,7 +135,7 @@ class Engine:
         moment = now()
         deadline = moment + self.call_timeout
         # A task's request may have waited for a thread. That counts against it only if the service is away.
-        if deadline > until and (not first or self._failing_since > started):
+        if deadline > until and (not first or self.failed_at > started):
             deadline = max(until, moment + 0.001)
         try:
             result = request(*arguments, deadline)
@@ -147,6 +149,7 @@ class Engine:
 
     def note_failure(self, error: Unavailable) -> None:
         """One failure is a blip; failures that go on are an outage, and are logged once."""
+        self.failed_at = now()
         if not self._failing_since:
             self._failing_since = now()
         elif not self._outage and now() > self._failing_since + 0.2 and not self.closing.is_set:
@@ -154,7 +157,7 @@ class Engine:
             self.reports.submit(partial(log.warning, "%s; trying again", error))
 
     def note_success(self) -> None:
-        self._failing_since = 0.0
+        self._failing_since = self.failed_at = 0.0
         if self._outage:
             self._outage = False
             self.reports.submit(partial(log.info, "the service answers again"))
@@ -184,6 +187,8 @@ class Engine:
                 self.session = session
             if self.closing.is_set:
                 session.end("the coordinator was closed")
+            if not session.deadline.remaining(now()):
+                raise Unavailable(f"opening a session took {now() - sent:.1f} s, most of its TTL: ask for a longer one")
             return session
         finally:
             self._opening.release()
@@ -254,7 +259,7 @@ class Engine:
         if not sessions:
             self.backend.disconnect()
         deadline = now() + min(CLOSE_SECONDS, self.call_timeout)
-        if self.farewell.acquire(timeout=deadline - now()):
+        if self.farewell.acquire(timeout=max(deadline - now(), 0)):
             try:
                 for session in sessions:
                     self._close_session(session, deadline)
@@ -284,7 +289,7 @@ class Engine:
         for session in self.sessions.copy():
             for stake in session.orphans.copy().values():
                 if now() < deadline:
-                    session.release(stake, deadline)
+                    session.release(stake, deadline=deadline)
 
     def disown(self) -> None:
         """In a forked child: every copied lease is invalid, and releasing one does nothing."""

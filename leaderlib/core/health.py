@@ -46,19 +46,25 @@ class Health:
         return False
 
     def monitor(self, hold: Hold) -> None:
-        """Stop the hold, waiting or leading, as soon as the predicate is false."""
+        """Stop the hold, waiting or leading, as soon as the predicate is false or has hung for a TTL."""
         if self._predicate is None:
             return
         engine = hold.engine
 
-        def check() -> None:
-            if hold.over:
-                return
-            if self._check():
-                self.monitor(hold)
-                return
+        def step_down() -> None:
             hold.ask_to_stop()
             if hold.granted_at and not hold.in_block:  # no work will return and release it
                 hold.lose("its elector is not healthy", quietly=True)
+
+        def check() -> None:
+            if hold.over:
+                return
+            hang = engine.alarms.set(now() + engine.backend.ttl, step_down)
+            healthy = self._check()
+            engine.alarms.cancel(hang)
+            if healthy:
+                self.monitor(hold)
+            else:
+                step_down()
 
         engine.alarms.set(now() + _interval(engine), lambda: engine.callbacks.submit(check))

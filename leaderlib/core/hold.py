@@ -57,7 +57,8 @@ class Hold(Flag):
         self.started_at = now()
         self.granted_at = 0.0
         self.over = False
-        self.freed = False
+        self.freed = 0.0
+        """When its release began."""
         self.asked = False
         self.lost: str | None = None
         self.bell: Bell | None = None
@@ -176,13 +177,13 @@ class Hold(Flag):
             if self.freed:
                 return False
             released = self.granted_at and not self.over
-            self.over = self.freed = True
+            self.over, self.freed = True, now()
             self._on_lost = ()
             if self._alarm:
                 engine.alarms.cancel(self._alarm)
         self.set()
         if released and engine.hooks:
-            self._report("released", now() - self.granted_at)
+            self._report("released", self.freed - self.granted_at)
         return True
 
     def free(self) -> None:
@@ -190,7 +191,7 @@ class Hold(Flag):
         try:
             stake: Stake | None = getattr(self, "stake", None)
             if stake and stake.owner.drop(stake):
-                stake.owner.release(stake)
+                stake.owner.release(stake, self.freed)
         finally:
             self.engine.lines.leave(self)
 

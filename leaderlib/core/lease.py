@@ -1,11 +1,9 @@
-"""The lease as users see it, and the leases that the running thread or task is inside."""
+"""The lease as users see it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextvars import ContextVar
 from functools import partial
-from threading import get_ident
 from typing import NoReturn
 
 from leaderlib.core.drivers import FOREVER, THREAD, run
@@ -82,25 +80,3 @@ class Lease:
 def patience(timeout: Duration | None) -> float:
     """A user's `timeout` in seconds."""
     return FOREVER if timeout is None else seconds(timeout, "timeout")
-
-
-entered: ContextVar[tuple[Lease, ...]] = ContextVar("leaderlib.entered", default=())
-"""Outermost first. A task inherits those of the code that made it."""
-
-
-def current_lease() -> Lease | None:
-    """The lease of the innermost lock, singleton, job or leadership that this thread or task is inside."""
-    return next((lease for lease in reversed(entered.get()) if lease._hold.in_block), None)
-
-
-def held_here(waiter: Hold) -> list[Hold]:
-    """What the waiter's own thread or task holds on the same coordinator, and so cannot release while it waits."""
-    thread, task = get_ident(), waiter.task
-    return [
-        hold
-        for lease in entered.get()
-        if (hold := lease._hold).engine is waiter.engine
-        and not hold.freed
-        and hold.thread == thread
-        and (hold.task is None or task is None or hold.task is task)
-    ]

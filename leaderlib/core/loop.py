@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar, TypeVarTuple
 
+from leaderlib.core.block import borrow_entered
 from leaderlib.core.drivers import LONGEST_WAIT, Bell, Driver, Flag
 from leaderlib.core.workers import Workers
 from leaderlib.events import log
@@ -73,11 +74,18 @@ class LoopDriver(Driver):
 
     async def call_user(self, function: Callable[[*Args], T], *arguments: *Args) -> T:
         context = contextvars.copy_context()
-        future = _offload(self._callbacks, lambda: context.run(function, *arguments))
+
+        def call() -> T:
+            borrow_entered()
+            return function(*arguments)
+
+        future = _offload(self._callbacks, context.run, call)
         try:
             return await asyncio.shield(future)
         except asyncio.CancelledError:
-            await asyncio.wait([future])  # a thread cannot be cancelled, and its lease must outlast it
+            while not future.done():  # a thread cannot be cancelled, and its lease must outlast it
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.wait([future])
             raise
 
     def task(self) -> object:
@@ -91,6 +99,8 @@ def _offload(workers: Workers, function: Callable[[*Args], T], *arguments: *Args
     def job() -> None:
         try:
             result = function(*arguments)
+        except StopIteration as error:  # which a future refuses
+            post(loop, _settle, future, None, RuntimeError(f"{error!r} was raised"))
         except BaseException as error:
             post(loop, _settle, future, None, error)
         else:
@@ -98,6 +108,12 @@ def _offload(workers: Workers, function: Callable[[*Args], T], *arguments: *Args
 
     workers.submit(job)
     return future
+
+
+def run_on_new_loop(steps: Coroutine[Any, Any, T]) -> T:
+    """Like `asyncio.run`, without the SIGINT handler that would cut the draining short."""
+    with asyncio.Runner() as runner:
+        return runner.get_loop().run_until_complete(steps)
 
 
 class Background:

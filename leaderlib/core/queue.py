@@ -100,6 +100,8 @@ class Place:
         """Wait until the head of the queue or the waiter before this one has changed."""
         contest = self._contest
         head, before = self._ahead[0], self._ahead[-1]
+        if (stake := contest.hold.stake).unanswered:  # were it to land now, the head would wait for it for ever
+            stake.owner.abandon(stake)
         topics = [f"{self._queue_key}/{before}"]
         pause = GRACE if head == before else self._until_next_look(contest.holder)
         stalled_at = 0.0
@@ -201,7 +203,7 @@ class Place:
         def release() -> None:
             # The reservation goes first: the ticket's going wakes the next head, which needs it.
             for stake in standing:
-                stake.owner.release(stake)
+                stake.owner.release(stake, stake.dropped_at)
                 with self._engine.lock:
                     if self._engine.turns.get(self._key) is self:
                         del self._engine.turns[self._key]

@@ -97,7 +97,7 @@ class Session:
             stake.unanswered -= 1
             if stake.dropped_at:  # its task was cancelled meanwhile
                 self.orphans[stake.id] = stake
-                self._engine.requests.submit(partial(self.release, stake))
+                self._engine.requests.submit(partial(self.release, stake, now()))
         return record
 
     def drop(self, stake: Stake) -> bool:
@@ -117,24 +117,26 @@ class Session:
     def abandon(self, stake: Stake) -> None:
         """Drop the claim and release it in the background."""
         if self.drop(stake):
-            self._engine.requests.submit(partial(self.release, stake))
+            self._engine.requests.submit(partial(self.release, stake, now()))
 
-    def release(self, stake: Stake, deadline: float | None = None) -> None:
+    def release(self, stake: Stake, asked_at: float = FOREVER, *, deadline: float | None = None) -> None:
         """Release an orphan. If the service is away, the first renewal that gets through does it again."""
-        if self._closed:
-            return
-        deadline = deadline or now() + self._engine.call_timeout
-        settled = not stake.unanswered
-        try:
+        engine, settled = self._engine, not stake.unanswered
+        # Releases that queued for a thread must not each wait out the outage that the first of them met.
+        if not self._closed and engine.failed_at < asked_at:
+            deadline = deadline or now() + engine.call_timeout
             try:
-                self._backend.release(stake, deadline)
-            except Unavailable:  # a connection that was reset, or one endpoint that is down
-                self._backend.release(stake, deadline)
-        except (LeaderlibError, SessionGone) as error:
-            log.debug("a release failed and will be repeated: %s", error)
-        else:
-            if settled:
-                self.orphans.pop(stake.id, None)
+                try:
+                    self._backend.release(stake, deadline)
+                except Unavailable:  # a connection that was reset, or one endpoint that is down
+                    self._backend.release(stake, deadline)
+            except Unavailable as error:
+                engine.note_failure(error)
+            except (LeaderlibError, SessionGone) as error:
+                log.debug("a release was refused: %s", error)
+            else:
+                if settled:
+                    self.orphans.pop(stake.id, None)
         if self.ended:
             self._note_if_drained()
 
@@ -190,7 +192,7 @@ class Session:
         self._engine.note_success()
         for stake in orphans:
             if stake.id in standing:
-                self._engine.requests.submit(partial(self.release, stake))
+                self._engine.requests.submit(partial(self.release, stake, now()))
             elif stake.id in settled:
                 self.orphans.pop(stake.id, None)
         if any(stake.hold for stake in granted):

@@ -89,8 +89,8 @@ class Alarms:
                 self._bell.ring()
             heapq.heappush(self._times, (when, number))
             if not self._running:
-                self._running = True
                 threading.Thread(target=self._serve, name="leaderlib-alarms", daemon=True).start()
+                self._running = True
         return number
 
     def cancel(self, number: int) -> None:

@@ -50,10 +50,9 @@ class Partitions:
         It should return once `lease.should_stop`. If it raises, that is logged, and it is called again under a new
         lease after a back-off. Outages are ridden out. Raises ConfigError if the members disagree.
         """
-        import asyncio
+        from leaderlib.core.loop import run_on_new_loop
 
-        with asyncio.Runner() as runner:  # not runner.run, whose SIGINT handler would cut the draining short
-            runner.get_loop().run_until_complete(self._begin(lead))
+        run_on_new_loop(self._begin(lead))
 
     async def arun(self, lead: Lead) -> None:
         await self._begin(lead)

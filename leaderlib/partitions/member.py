@@ -189,10 +189,16 @@ class Member:
         await self._driver.sleep(FOREVER, part)
 
     async def _call(self, function: Callable[..., Any], *arguments: object) -> None:
-        if is_coroutine_function(function):
-            await function(*arguments)
-        else:
-            await self._driver.call_user(lambda: finished(function(*arguments)))
+        """Whatever the user's code raises is one partition's failure, and ends neither its task nor the loop."""
+        try:
+            if is_coroutine_function(function):
+                await function(*arguments)
+            else:
+                await self._driver.call_user(lambda: finished(function(*arguments)))
+        except (SystemExit, asyncio.CancelledError) as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise RuntimeError(f"{function!r} raised {error!r}") from error
 
     # Reports
 

@@ -150,3 +150,38 @@ def test_the_twins_work(fake):
         await coordinator.aclose()
 
     asyncio.run(main())
+
+
+def test_cancelling_keeps_the_lease_until_a_thread_under_it_has_returned(fake):
+    leases, finish = [], threading.Event()
+
+    async def main():
+        orders = fake.connect().partitions("orders", count=1)
+        member = asyncio.create_task(orders.arun(lambda _, lease: leases.append(lease) or finish.wait()))
+        await asyncio.to_thread(until, lambda: leases)
+        for _ in range(3):
+            for task in asyncio.all_tasks() - {asyncio.current_task()}:
+                task.cancel()
+            await asyncio.sleep(0.02)
+        valid = leases[0].valid
+        finish.set()
+        await asyncio.wait([member])
+        return valid
+
+    assert asyncio.run(main())
+
+
+@pytest.mark.on("redis")
+def test_releases_in_an_outage_do_not_each_wait_for_it(service, connect):
+    async def use(coordinator, number, together):
+        async with coordinator.lock(f"name{number}"):
+            await together.wait()
+            proxy.hold()
+
+    async def main():
+        coordinator, together = connect(url, ttl=60, connect_timeout=3), asyncio.Barrier(400)
+        async with asyncio.timeout(25):  # one after another, they would take 50 s
+            return await asyncio.gather(*(use(coordinator, number, together) for number in range(400)))
+
+    with service.proxied() as (url, proxy):
+        assert asyncio.run(main()) == [None] * 400

@@ -119,3 +119,11 @@ def test_a_signal_drains_the_work_then_releases_then_ends_the_process(number, lo
     child.signal(number)
     assert (child.hear(), child.wait()) == (True, -number)
     assert connect_to(url, namespace="leaderlib").elector("job").leader() is None
+
+
+def test_acquiring_again_after_being_asked_to_stop_yields_to_the_higher_priority(fake):
+    low = fake.connect(ttl=2).elector("job")
+    lease = low.acquire()
+    preferred = in_thread(fake.connect().elector("job", priority=1).acquire)
+    assert lease.wait_for_stop(10)
+    assert (lease.valid, low.try_acquire(), preferred.result().valid) == (True, None, True)

@@ -1,5 +1,7 @@
 """The core's policy for locks and leases, which no backend changes."""
 
+import asyncio
+import contextvars
 import json
 import logging
 import threading
@@ -252,3 +254,63 @@ def test_the_fake_service_is_away_and_back_with_no_waiting(fake):
             pass
     with coordinator.lock("job", timeout=0):
         assert now() - started < coordinator._engine().call_timeout
+
+
+def test_a_thread_cannot_wait_for_a_name_that_it_leads_or_that_a_task_on_its_loop_holds(fake):
+    coordinator = fake.connect()
+
+    def wait():
+        with pytest.raises(leaderlib.Deadlock), coordinator.lock("job"):
+            pass
+
+    async def main():
+        async with coordinator.lock("job"):
+            contextvars.Context().run(wait)
+
+    asyncio.run(main())
+    coordinator.elector("job").acquire()
+    wait()
+
+
+def test_lock_all_begins_again_after_an_outage_has_cost_it_the_first_names(fake):
+    def take_both():
+        with fake.connect(ttl=2).lock_all(["a", "b"]) as leases:
+            return [lease.valid for lease in leases.values()]
+
+    with fake.held("b"):
+        taking = in_thread(take_both)
+        until_queued(fake.connect(), "b")
+        with fake.outage(lose_leases=True):
+            pass
+    assert taking.result(20) == [True, True]
+
+
+def test_a_waiters_claim_that_lands_late_does_not_block_those_ahead_of_it(fake):
+    holder, ahead, late = fake.connect(), fake.connect(ttl=2), fake.connect(ttl=2)
+    backend, delayed = late._engine().backend, []
+    claim = backend.claim
+
+    def lose_the_first(*arguments):
+        if not delayed:
+            delayed.append(arguments[0])
+            raise leaderlib.Unavailable
+        return claim(*arguments)
+
+    backend.claim, late._engine().connect_timeout = lose_the_first, 5
+    with holder.lock("job") as lease:
+        first = in_thread(ahead.elector("job").acquire)
+        until_queued(holder, "job")
+        in_thread(late.elector("job").acquire)
+        until_queued(holder, "job", 2)
+        with fake._store.lock:
+            lease.release()
+            assert claim(delayed[0], None, now() + 1).id == delayed[0].id
+    assert first.result(10).valid
+
+
+def test_a_session_that_opens_too_slowly_is_unavailable(fake):
+    coordinator = fake.connect(ttl=0.1)
+    backend = coordinator._engine().backend
+    backend.open = lambda deadline, open=backend.open: time.sleep(0.1) or open(deadline)
+    with pytest.raises(leaderlib.Unavailable, match="longer"), coordinator.lock("job"):
+        pass

@@ -1,3 +1,4 @@
+import asyncio
 import threading
 
 import pytest
@@ -25,12 +26,14 @@ def test_members_that_disagree_get_an_error_with_both_values(fake):
     until(lambda: len(other.assignment()) == 8)
 
 
-def test_a_lead_that_raises_is_logged_and_tried_again_under_a_new_lease(fake, caplog):
+@pytest.mark.parametrize("error", [ValueError, SystemExit, StopIteration, asyncio.CancelledError])
+def test_a_lead_that_raises_is_logged_and_tried_again_under_a_new_lease(fake, caplog, error):
     tokens = []
 
     def lead(partition, lease):
         tokens.append(lease.token)
-        assert len(tokens) > 2
+        if len(tokens) < 3:
+            raise error
 
     fake.connect().partitions("orders", count=1).start(lead)
     until(lambda: len(set(tokens)) == 3)

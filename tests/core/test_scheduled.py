@@ -110,3 +110,23 @@ def test_a_coroutine_can_be_called_and_served(fake):
     asyncio.run(job())
     job.serve()
     assert len(slots) == len(set(slots)) == 3
+
+
+def test_a_slot_that_keeps_failing_does_not_cost_the_next_its_run(nightly, clock):
+    nightly.body = lambda: 1 / nightly.runs[-1][0]
+    with pytest.raises(ZeroDivisionError):
+        nightly()
+    clock.shift(DAY)
+    assert nightly() == 1
+    assert nightly.runs == [(0, 1), (0, 2), (0, 3), (1, 1)]
+
+
+def test_one_clocks_jump_of_an_hour_is_logged_and_ends_no_server(nightly, clock, caplog):
+    nightly()
+    clock.shift(-3600)
+    serving = in_thread(nightly.serve)
+    until(lambda: "in the future" in caplog.text)
+    clock.move_to(MIDNIGHT + DAY)
+    until(lambda: len(nightly.runs) == 2)
+    nightly.stop()
+    assert serving.result() is None
