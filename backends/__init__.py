@@ -1,1 +1,1 @@
-"""One module for each service. Each translates `leaderlib.contract` and holds no policy."""
+"""One module or package for each service, which translates `leaderlib.contract`. They share only `transport`."""

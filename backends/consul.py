@@ -15,9 +15,9 @@ from leaderlib.contract import Backend, Claim, Finding, Grant, NotYet, Record, S
 from leaderlib.errors import ConfigError
 from leaderlib.url import Url
 
-from .connection import Reply
-from .http import HttpClient, header, tls_from
-from .streams import CONNECT_TIMEOUT, SILENCE, Stream, Streams
+from .transport.http import HttpClient, header, tls_from
+from .transport.http_connection import Reply
+from .transport.streams import CONNECT_TIMEOUT, SILENCE, Stream, Streams
 
 _OPERATIONS = 64  # the most that one transaction may hold
 _LONGEST_LOCK_DELAY = 60  # Consul silently cuts a longer one
@@ -102,7 +102,7 @@ class ConsulBackend(Backend):
         ]
         if unless and not claim.shared:
             operations.append(_operation("check-not-exists", f"{self.namespace}/{unless}/claim"))
-        results, errors = self._transact(operations, deadline)
+        results, errors = self._transact(operations, deadline, once=True)
         if not errors:
             return Record(claim.id, results[0]["KV"]["CreateIndex"], claim.data)
         if "invalid session" in errors.get(1, ""):
@@ -241,10 +241,10 @@ class ConsulBackend(Backend):
                 yield reply
 
     def _transact(
-        self, operations: Sequence[object], deadline: float, *, urgent: bool = False
+        self, operations: Sequence[object], deadline: float, *, urgent: bool = False, once: bool = False
     ) -> tuple[Any, dict[int, str]]:
         """The results, or else the reason for each operation that failed, by its position."""
-        reply = self._request("PUT", "txn?consistent", deadline, operations, urgent=urgent)
+        reply = self._request("PUT", "txn?consistent", deadline, operations, urgent=urgent, once=once)
         if reply.status != 409:
             return self._parse(reply)["Results"], {}
         errors = {error["OpIndex"]: error["What"] for error in json.loads(reply.body)["Errors"]}
@@ -255,9 +255,11 @@ class ConsulBackend(Backend):
     def _get(self, path: str, deadline: float, *, urgent: bool = False) -> Any:
         return self._parse(self._request("GET", path, deadline, urgent=urgent))
 
-    def _request(self, method: str, path: str, deadline: float, body: object = None, *, urgent: bool = False) -> Reply:
+    def _request(
+        self, method: str, path: str, deadline: float, body: object = None, *, urgent: bool = False, once: bool = False
+    ) -> Reply:
         text = json.dumps(body) if body else ""
-        return self._http.request(method, f"/v1/{path}", self._headers, text, deadline, urgent=urgent)
+        return self._http.request(method, f"/v1/{path}", self._headers, text, deadline, urgent=urgent, once=once)
 
     def _parse(self, reply: Reply) -> Any:
         if reply.status == 404 and b"x-consul-index" in reply.headers:
@@ -274,7 +276,7 @@ class ConsulBackend(Backend):
             return self._denied()
         if "HTTPS server" in text:
             return ConfigError(f"{consul} expects TLS: write consuls://")
-        if reply.status < 500 and reply.status != 429:
+        if reply.status < 500 and reply.status not in (408, 429):
             return ConfigError(f"{consul} gave an unexpected reply ({reply.status} {text}): check the host and port")
         return self._http.unavailable(reply, text)
 

@@ -5,20 +5,20 @@ from __future__ import annotations
 import json
 import math
 import os
-import threading
 from binascii import a2b_base64, b2a_base64
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, Self
 
-from leaderlib.clock import now, time_left
+from leaderlib.clock import now
 from leaderlib.contract import Backend, Claim, Finding, Grant, Record, SessionGone, claim_id
 from leaderlib.errors import ConfigError, Unavailable
 from leaderlib.url import Url
 
-from .connection import Reply
-from .http import HttpClient, header, tls_from
-from .streams import CONNECT_TIMEOUT, SILENCE, Stream, Streams
+from .transport.http import HttpClient, header, tls_from
+from .transport.http_connection import Reply
+from .transport.streams import CONNECT_TIMEOUT, SILENCE, Stream, Streams
+from .transport.turns import Turns
 
 # Without this, a member that is cut off from its leader keeps renewals and watches open, and silent.
 _NEEDS_LEADER = "Grpc-Metadata-hasleader: true\r\n"
@@ -76,7 +76,8 @@ class EtcdBackend(Backend):
         return Grant(f"{lease['ID']}:{lease['header']['raft_term']}", float(lease["TTL"]))
 
     def _grant(self, id: int, deadline: float) -> Any:
-        return self._call("lease/grant", {"ID": str(id), "TTL": math.ceil(self.ttl)}, deadline, urgent=True)
+        request = json.dumps({"ID": str(id), "TTL": math.ceil(self.ttl)})
+        return json.loads(self._post("lease/grant", request, deadline, urgent=True, once=True))
 
     def _lease(self, session: str) -> _Lease:
         return self._later_leases.get(session) or _Lease.first(session)
@@ -161,7 +162,7 @@ class EtcdBackend(Backend):
             body = _CLAIM_UNLESS % (key, _encode(f"/{self.namespace}/{unless}/claim"), key, value, lease.id)
         else:
             body = _CLAIM_OR_READ % (key, key, value, lease.id, key)
-        outcome = json.loads(self._post("kv/txn", body, deadline))
+        outcome = json.loads(self._post("kv/txn", body, deadline, once=True))
         if outcome.get("succeeded") and lease == self._lease(claim.session):
             return Record(claim.id, int(outcome["header"]["revision"]), claim.data)
         if "responses" in outcome and not outcome.get("succeeded"):
@@ -216,7 +217,7 @@ class EtcdBackend(Backend):
     def forked(self) -> None:
         self._http.forked()
         self._streams = Streams(self._follow)
-        self._logging_in = threading.Lock()
+        self._logging_in = Turns(1, self._http.name)
         self._later_leases: dict[str, _Lease] = {}
 
     def _path(self, claim: Claim) -> str:
@@ -251,31 +252,29 @@ class EtcdBackend(Backend):
     def _call(self, path: str, request: object, deadline: float, *, urgent: bool = False) -> Any:
         return json.loads(self._post(path, json.dumps(request), deadline, urgent=urgent))
 
-    def _post(self, path: str, body: str, deadline: float, *, urgent: bool = False) -> str:
+    def _post(self, path: str, body: str, deadline: float, *, urgent: bool = False, once: bool = False) -> str:
         login, extra = self._logged_in(deadline), _NEEDS_LEADER if urgent else ""
-        reply = self._http.request("POST", f"/v3/{path}", login + extra, body, deadline, urgent=urgent)
+        reply = self._http.request("POST", f"/v3/{path}", login + extra, body, deadline, urgent=urgent, once=once)
         if reply.status != 200 and self._url.username and any(text in reply.text for text in _STALE_LOGIN):
             login = self._logged_in(deadline, stale=login)
-            reply = self._http.request("POST", f"/v3/{path}", login + extra, body, deadline, urgent=urgent)
+            reply = self._http.request("POST", f"/v3/{path}", login + extra, body, deadline, urgent=urgent, once=once)
         return self._body(reply)
 
     def _logged_in(self, deadline: float, *, stale: str | None = None) -> str:
         """The header of a login other than `stale`. One thread asks for it, since etcd hashes passwords slowly."""
         if self._login is not None and stale is None:
             return self._login
-        if not self._logging_in.acquire(timeout=time_left(deadline)):
-            raise Unavailable(f"cannot reach {self._http.name} (no answer to the login in time)")
-        try:
-            if self._login is None or self._login == stale:
-                body = json.dumps({"name": self._url.username, "password": self._url.password})
-                reply = self._http.request("POST", "/v3/auth/authenticate", _NEEDS_LEADER, body, deadline, urgent=True)
-                if "authentication is not enabled" in reply.text:
-                    self._login = ""  # so that clients can get their passwords before it is
-                else:
-                    self._login = header("Authorization", json.loads(self._body(reply))["token"])
-            return self._login
-        finally:
-            self._logging_in.release()
+        return self._logging_in.run(deadline, self._log_in, stale, deadline)
+
+    def _log_in(self, stale: str | None, deadline: float) -> str:
+        if self._login is None or self._login == stale:
+            body = json.dumps({"name": self._url.username, "password": self._url.password})
+            reply = self._http.request("POST", "/v3/auth/authenticate", _NEEDS_LEADER, body, deadline, urgent=True)
+            if "authentication is not enabled" in reply.text:
+                self._login = ""  # so that clients can get their passwords before it is
+            else:
+                self._login = header("Authorization", json.loads(self._body(reply))["token"])
+        return self._login
 
     def _body(self, reply: Reply) -> str:
         if reply.status != 200 or not reply.body.startswith(b"{") or reply.body.startswith(b'{"error"'):

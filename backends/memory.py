@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Self
 
 from leaderlib.clock import now
@@ -61,38 +60,42 @@ class MemoryBackend(Backend):
             raise ConfigError("memory:// takes no credentials: write memory://name")
         return cls((url.host + url.path).lower())
 
-    @contextlib.contextmanager
-    def _reach(self) -> Iterator[Store]:
-        with (store := self.service).lock:
-            if store.away:
-                raise Unavailable(f"cannot reach memory://{self.name} (a simulated outage)")
-            for session in [session for session, expiry in store.expiries.items() if expiry <= now()]:
-                store.end(session)
-            yield store
+    def _reach(self) -> Store:
+        """Called under the lock. As a generator's context manager it could keep that lock after an interrupt."""
+        store = self.service
+        if store.away:
+            raise Unavailable(f"cannot reach memory://{self.name} (a simulated outage)")
+        for session in [session for session, expiry in store.expiries.items() if expiry <= now()]:
+            store.end(session)
+        return store
 
     def _path(self, key: str) -> str:
         return f"{self.namespace}/{key}"
 
     def open(self, deadline: float) -> Grant:
-        with self._reach() as store:
+        with self.service.lock:
+            store = self._reach()
             session = str(next(store.numbers))
             store.expiries[session] = now() + self.ttl
             return Grant(session, self.ttl)
 
     def renew(self, session: str, claims: Sequence[Claim], deadline: float) -> Collection[str]:
-        with self._reach() as store:
+        with self.service.lock:
+            store = self._reach()
             if session not in store.expiries:
                 raise SessionGone
             store.expiries[session] = now() + self.ttl
             return [claim.id for claim in claims if claim.id in store.claims.get(self._path(claim.key), ())]
 
     def close(self, session: str, deadline: float) -> None:
-        with self._reach() as store:
+        with self.service.lock:
+            store = self._reach()
             store.end(session)
 
     def claim(self, claim: Claim, unless: str | None, deadline: float) -> Record | None:
         key = self._path(claim.key)
-        with self._reach() as store:
+        with self.service.lock:
+            store = self._reach()
             if claim.session not in store.expiries:
                 raise SessionGone
             standing = store.claims.get(key, {})
@@ -106,30 +109,35 @@ class MemoryBackend(Backend):
             return record
 
     def release(self, claim: Claim, deadline: float) -> None:
-        with self._reach() as store:
+        with self.service.lock:
+            store = self._reach()
             store.delete(self._path(claim.key), claim.id)
 
     def read(self, key: str, deadline: float) -> list[Record]:
-        with self._reach() as store:
+        with self.service.lock:
+            store = self._reach()
             return [self._record(*entry) for entry in store.claims.get(self._path(key), {}).values()]
 
     def _record(self, session: str, record: Record) -> Record:
         return record._replace(expires_in=self.service.expiries[session] - now())
 
     def load(self, key: str, deadline: float) -> str | None:
-        with self._reach() as store:
+        with self.service.lock:
+            store = self._reach()
             return store.values.get(self._path(key))
 
     def store(self, guard: Claim, value: str, deadline: float) -> bool:
         key = self._path(guard.key)
-        with self._reach() as store:
+        with self.service.lock:
+            store = self._reach()
             if stands := guard.id in store.claims.get(key, ()):
                 store.values[key] = value
                 store.wake(key)
             return stands
 
     def keys(self, kind: str, deadline: float) -> Collection[str]:
-        with self._reach() as store:
+        with self.service.lock:
+            store = self._reach()
             paths = {*store.claims, *store.values}
             return [path.partition("/")[2] for path in paths if path.startswith(self._path(f"{kind}/"))]
 

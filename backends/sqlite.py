@@ -20,7 +20,7 @@ from leaderlib.contract import Backend, Claim, Finding, Grant, Record, SessionGo
 from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
 from leaderlib.url import Url
 
-from .watcher import Watcher
+from .transport.watcher import Watcher
 
 _POLL = 0.002
 _CHANGES_KEPT = 1024
@@ -89,7 +89,7 @@ class SQLiteBackend(Backend):
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.path.abspath(path)  # now, so that a later chdir cannot choose another file
-        self.forked()
+        self._start()
 
     @classmethod
     def from_url(cls, url: Url) -> Self:
@@ -196,6 +196,10 @@ class SQLiteBackend(Backend):
             connection.close()
 
     def forked(self) -> None:
+        self._watcher.abandon()
+        self._start()
+
+    def _start(self) -> None:
         # Renewals have a connection of their own, so that they never queue behind this process's other calls.
         self._calls, self._renewals, self._polls = (_Connection(self.path) for _ in range(3))
         self._watcher = Watcher(self._poll)

@@ -21,7 +21,7 @@ from leaderlib.url import Url
 from .link import Link, Server, login, uses_tls
 from .safeguards import INFO, OPTIONS, Safeguards, acknowledged, not_yet, parse_info
 from .scripts import GONE, GUARDED, HEAD, WHOLE, Command, Scripts, Strays, address, record
-from .watcher import Watcher
+from .subscriber import Subscriber
 
 __all__ = ["RedisBackend"]
 
@@ -46,7 +46,7 @@ class PrimaryBackend(Backend):
     def bind(self, namespace: str, ttl: float) -> None:
         super().bind(namespace, ttl)
         self._scripts = Scripts(namespace)
-        self._watcher = Watcher(self._scripts.prefix, self._locate)
+        self._subscriber = Subscriber(self._scripts.prefix, self._locate)
 
     def open(self, deadline: float) -> Grant:
         self._inspect(deadline)
@@ -98,22 +98,21 @@ class PrimaryBackend(Backend):
         return self._scripts.keys(kind, lambda command: self._run(command, deadline))
 
     def watch(self, topic: str, wake: Callable[[], None]) -> None:
-        self._watcher.watch(topic, wake)
+        self._subscriber.watcher.add(topic, wake)
 
     def unwatch(self, topic: str) -> None:
-        self._watcher.unwatch(topic)
+        self._subscriber.watcher.remove(topic)
 
     def diagnose(self, deadline: float) -> list[Finding]:
         link = self._borrow(deadline)
         return self._safeguards.findings(link, parse_info(self._run(INFO, deadline, link)), self._replicas)
 
     def disconnect(self) -> None:
-        self._watcher.stop()
+        self._subscriber.watcher.stop()
         self._start_over()
 
     def forked(self) -> None:
-        self._watcher.abandon()
-        self._watcher = Watcher(self._scripts.prefix, self._locate)
+        self._subscriber.forked()
         self._start_over()
 
     def _inspect(self, deadline: float) -> None:

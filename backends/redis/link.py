@@ -22,6 +22,8 @@ from leaderlib.clock import now, time_left
 from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
 from leaderlib.url import Endpoint, Url
 
+from ..transport.failures import tls_refusal, unreachable
+from ..transport.sockets import connect
 from .scripts import Command
 
 pack: Callable[[Any], bytes] = hiredis.pack_command
@@ -50,14 +52,16 @@ class Server:
         self._connection = connection
         self._login = login
 
+    def __str__(self) -> str:
+        return f"Redis at {self.name}"
+
     @classmethod
     def at(cls, endpoint: Endpoint | str, url: Url, login: Sequence[Command]) -> Server:
         """The server at an endpoint, or at the path of a Unix socket."""
         if isinstance(endpoint, str):
             connection: Callable[..., Any] = partial(_UnixConnection, path=endpoint)
         else:
-            kind = partial(_TlsConnection, url) if uses_tls(url) else redis.Connection
-            connection = partial(kind, host=endpoint.host, port=endpoint.port, socket_keepalive=True)
+            connection = partial(_TcpConnection, url, host=endpoint.host, port=endpoint.port)
         # The login travels with the first request, which saves round trips and keeps it inside the deadline.
         return cls(str(endpoint), partial(connection, protocol=2, redis_connect_func=lambda _: None), login)
 
@@ -91,23 +95,12 @@ class Server:
     def failure(self, error: BaseException) -> LeaderlibError:
         """What it means that a connection could not be made, or broke."""
         if isinstance(error, redis.AuthenticationError | redis.ResponseError):
-            return ConfigError(f"Redis at {self.name} refused the client's login: {_LOGIN}, and the database")
+            return ConfigError(f"{self} refused the client's login: {_LOGIN}, and the database")
         while isinstance(error, redis.RedisError) and isinstance(error.__context__, OSError):
             error = error.__context__
-        if isinstance(error, ssl.SSLCertVerificationError):
-            return ConfigError(
-                f"the certificate of Redis at {self.name} is not trusted ({error.verify_message}): "
-                "give its authority as ?ca=, and use a host name that it lists"
-            )
-        reason = str(getattr(error, "reason", None) or getattr(error, "strerror", None) or error)
-        reason = reason.lower().replace("_", " ")
-        if isinstance(error, ssl.SSLError) and re.search("certificate|unknown ca|handshake failure", reason):
-            return ConfigError(
-                f"Redis at {self.name} wants a client certificate that it trusts ({reason}): give ?cert= and ?key="
-            )
-        if isinstance(error, hiredis.ProtocolError) or "wrong version number" in reason:
+        if isinstance(error, hiredis.ProtocolError):
             return ConfigError(f"{self.name} does not answer as Redis does: check the port, and whether it uses TLS")
-        return Unavailable(f"cannot reach Redis at {self.name} ({reason})")
+        return tls_refusal(str(self), error) or unreachable(str(self), error)
 
     def refusal(self, error: hiredis.ReplyError) -> LeaderlibError:
         """What an error reply means. Most pass with time, or with a new link.
@@ -119,11 +112,11 @@ class Server:
         error.args = (text,)
         for pattern, cure in _CURES.items():
             if re.search(pattern, text):
-                return ConfigError(f"Redis at {self.name} refused ({text}): {cure}")
+                return ConfigError(f"{self} refused ({text}): {cure}")
         if text.startswith("ASK"):
             # Never followed: the new node would grant a key whose record has yet to arrive.
             text = "the namespace's slot is being moved"
-        return Unavailable(f"Redis at {self.name} cannot serve now ({text})")
+        return Unavailable(f"{self} cannot serve now ({text})")
 
 
 class Link:
@@ -204,19 +197,22 @@ class Link:
     def _wait(self, ready: select.poll, deadline: float) -> None:
         left = deadline - now()
         if not ready.poll(left * 1000 if left > 0 else 0):
-            raise Unavailable(f"cannot reach Redis at {self.server.name} (no answer in time)")
+            raise unreachable(str(self.server), TimeoutError())
 
 
-class _TlsConnection(redis.Connection):
-    """redis-py's own would trust the system's authorities beside `?ca=`."""
+class _TcpConnection(redis.Connection):
+    """redis-py's own would look the host up with no deadline, and trust the system's authorities beside `?ca=`."""
 
     def __init__(self, url: Url, **options: Any) -> None:
         super().__init__(**options)  # type: ignore[no-untyped-call]
         self._url = url
 
-    def _connect(self) -> ssl.SSLSocket:
-        context = self._url.tls_context()  # read each time, since certificates are rotated
-        return context.wrap_socket(super()._connect(), server_hostname=self.host)  # type: ignore[no-untyped-call]
+    def _connect(self) -> socket.socket:
+        deadline = now() + (self.socket_connect_timeout or 0)
+        tls = self._url.tls_context() if uses_tls(self._url) else None  # read each time, since certificates rotate
+        sock = connect(Endpoint(self.host, self.port), tls, deadline)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        return sock
 
 
 def uses_tls(url: Url) -> bool:

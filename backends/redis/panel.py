@@ -11,6 +11,7 @@ from typing import Any
 from leaderlib.clock import now
 from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
 
+from ..transport.failures import unreachable
 from .link import Link, Server, pack
 from .scripts import Command
 
@@ -137,9 +138,7 @@ class Panel:
                 ready.unregister(fd)
             if not left:
                 for seat in *unasked, *(seat for seat, _ in asked.values()):
-                    seat.drop(
-                        seat.failure or Unavailable(f"cannot reach Redis at {seat.server.name} (no answer in time)")
-                    )
+                    seat.drop(seat.failure or unreachable(str(seat.server), TimeoutError()))
                 return replies
             for seat in unasked:
                 seat.pick_up()

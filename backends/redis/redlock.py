@@ -27,7 +27,7 @@ from .link import Link, Server, login, uses_tls
 from .panel import Panel, Seat
 from .safeguards import INFO, OPTIONS, Safeguards, not_yet, parse_info
 from .scripts import GONE, GUARDED, HEAD, WHOLE, Command, Scripts, Strays, address, record
-from .watcher import Watcher
+from .subscriber import Subscriber
 
 _DRIFT = 0.01  # how much faster than ours a server's clock may run
 _REPAIR_SHARE = 0.05  # of the TTL, at each renewal
@@ -62,7 +62,7 @@ class RedlockBackend(Backend):
         super().bind(namespace, ttl)
         self._scripts = Scripts(namespace)
         self._ttl_ms = math.ceil(ttl * 1000)
-        self._start_watchers()
+        self._subscribers = [Subscriber(self._scripts.prefix, partial(_fixed, server)) for server in self._servers]
 
     def open(self, deadline: float) -> Grant:
         session = os.urandom(12).hex()
@@ -145,12 +145,12 @@ class RedlockBackend(Backend):
             return set[str]().union(*(self._scripts.keys(kind, partial(scan, seat)) for seat in seats))
 
     def watch(self, topic: str, wake: Callable[[], None]) -> None:
-        for watcher in self._watchers:
-            watcher.watch(topic, wake)
+        for subscriber in self._subscribers:
+            subscriber.watcher.add(topic, wake)
 
     def unwatch(self, topic: str) -> None:
-        for watcher in self._watchers:
-            watcher.unwatch(topic)
+        for subscriber in self._subscribers:
+            subscriber.watcher.remove(topic)
 
     def diagnose(self, deadline: float) -> list[Finding]:
         found = []
@@ -164,16 +164,15 @@ class RedlockBackend(Backend):
         return found
 
     def disconnect(self) -> None:
-        for watcher in self._watchers:
-            watcher.stop()
+        for subscriber in self._subscribers:
+            subscriber.watcher.stop()
         idle, self._idle = self._idle, []
         for panel in idle:
             panel.close()
 
     def forked(self) -> None:
-        for watcher in self._watchers:
-            watcher.abandon()
-        self._start_watchers()
+        for subscriber in self._subscribers:
+            subscriber.forked()
         idle, self._idle = self._idle, []
         for panel in idle:
             for seat in panel.seats:
@@ -191,10 +190,8 @@ class RedlockBackend(Backend):
         if not token or Counter(own.values())[token] < self._majority:
             token = max(suggested.values()) if len(suggested) >= self._majority else 0
         if token:
-            if (
-                sum(panel.ask((*self._scripts.seal, address(claim), claim.id, token), deadline).values())
-                < self._majority
-            ):
+            sealed = panel.ask((*self._scripts.seal, address(claim), claim.id, token), deadline)
+            if sum(sealed.values()) < self._majority:
                 raise panel.shortfall("too few Redis servers kept the claim")
             return Record(claim.id, token, claim.data, self.ttl)
 
@@ -284,9 +281,6 @@ class RedlockBackend(Backend):
 
     def _admit(self, server: Server, deadline: float) -> Link:
         return self._safeguards.admit(server, "standalone", self._scripts, self.ttl, 0, deadline)
-
-    def _start_watchers(self) -> None:
-        self._watchers = [Watcher(self._scripts.prefix, partial(_fixed, server)) for server in self._servers]
 
 
 def _fixed(server: Server, deadline: float) -> Server:

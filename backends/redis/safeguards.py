@@ -32,12 +32,12 @@ def acknowledged(link: Link, command: Command, probe: Command, replicas: int, de
     timeout = max(1, int(min((deadline - now()) * 0.8, _LONGEST_WAIT) * 1000))
     reply, _, count = link.ask([command, probe, ("WAIT", replicas, timeout)], deadline)
     if count < replicas:
-        raise Unavailable(f"Redis at {link.server.name} has too few replicas ({count} of {replicas} acknowledged)")
+        raise Unavailable(f"{link.server} has too few replicas ({count} of {replicas} acknowledged)")
     return reply
 
 
 def not_yet(link: Link) -> NotYet:
-    reason = f"Redis at {link.server.name} has just started or been promoted, and may have forgotten a holder"
+    reason = f"{link.server} has just started or been promoted, and may have forgotten a holder"
     return NotYet(reason, max(link.guarded_until - now(), 0))
 
 
@@ -73,9 +73,9 @@ class Safeguards:
             info = parse_info(text)
             found = info.get("redis_mode") or info.get("server_mode", mode)
             if found != mode:
-                raise ConfigError(f"Redis at {server.name} runs in {found} mode: use {_SCHEMES.get(found)}")
+                raise ConfigError(f"{server} runs in {found} mode: use {_SCHEMES.get(found)}")
             if info["role"] != "master":
-                raise Unavailable(f"Redis at {server.name} cannot serve now (it is a replica)")
+                raise Unavailable(f"{server} cannot serve now (it is a replica)")
             link.ask(LOAD, deadline)
             link.history = info.get("master_replid", "")
             if self.restart_guard:
@@ -94,7 +94,7 @@ class Safeguards:
     def check_eviction(self, server: Server, info: dict[str, str]) -> None:
         if _evicts(info) and not self.allow_eviction:
             raise ConfigError(
-                f"Redis at {server.name} may evict a lock that is held (maxmemory-policy {info['maxmemory_policy']}): "
+                f"{server} may evict a lock that is held (maxmemory-policy {info['maxmemory_policy']}): "
                 "set the policy to noeviction, or accept the risk with ?allow_eviction=true"
             )
 

@@ -5,59 +5,17 @@ import logging
 import signal
 import socket
 import threading
+import time
 import traceback
 
 import pytest
 
 import leaderlib
 from leaderlib.clock import now
-from leaderlib.schemes import backend_for
-from leaderlib.url import Url
+from tests.backends.probes import bare, outlives, refusal, watching
 from tests.servers.base import free_port
 from tests.servers.proxy import Proxy
-from tests.waiting import until
-
-
-def refusal(url, *secrets, namespace="leaderlib"):
-    """The text of the ConfigError that a lock raises, which must come without retries and give nothing away."""
-    started = now()
-    with (
-        leaderlib.connect(url, namespace=namespace, connect_timeout=60) as coordinator,
-        pytest.raises(leaderlib.ConfigError) as caught,
-        coordinator.lock("job"),
-    ):
-        pass
-    assert now() - started < 30
-    shown = "".join(traceback.format_exception(caught.value)) + repr(caught.value) + repr(coordinator)
-    assert not [secret for secret in secrets if secret in shown]
-    return str(caught.value)
-
-
-def outlives(lease, renewals=2):
-    """Wait until the lease has been renewed that often."""
-    for _ in range(renewals):
-        end = now() + lease.remaining
-        until(lambda end=end: lease.check() or now() + lease.remaining > end + 0.05)
-
-
-@contextlib.contextmanager
-def bare(url, namespace, ttl=30):
-    """A backend with no core above it, so that no slow re-read can stand in for a watch."""
-    backend = backend_for(Url(url))
-    backend.bind(namespace, ttl)
-    try:
-        yield backend
-    finally:
-        backend.disconnect()
-
-
-def watching(backend, topic):
-    """An event that is set by each change after this call."""
-    woken = threading.Event()
-    backend.watch(topic, woken.set)
-    assert woken.wait(20)
-    woken.clear()
-    return woken
+from tests.waiting import in_thread, until
 
 
 def watch_threads():
@@ -80,6 +38,14 @@ class AnyServer:
             backend.read("lock/job", now() + 20)
             proxy.reset()
             assert backend.read("lock/job", now() + 20) == []
+
+    def test_a_claim_is_not_lost_to_a_connection_that_was_closed_while_idle(self, server, client_of):
+        with server.proxied() as (url, proxy):
+            client = client_of(url)
+            proxy.reset()
+            until(lambda: not proxy.connections)
+            time.sleep(0.05)
+            client.take("lock/job")
 
     def test_many_names_leave_nothing_behind(self, server, connect_to, stored):
         coordinator = connect_to(server.url)
@@ -197,6 +163,19 @@ class SeveralEndpoints(AnyServer):
                     reader.join()
                 assert backend.read("lock/job", now() + 10) == []
                 assert woken.wait(10)
+
+    def test_a_claim_whose_connection_breaks_is_not_repeated_in_silence(self, server, client_of):
+        """The core looks out for a claim that lands late only if it knows that a copy went unanswered."""
+        with server.proxied() as (url, proxy):
+            client = client_of(url)
+            proxy.hold("replies")
+            claim = client.new("lock/job")
+            outcome = in_thread(client.backend.claim, claim, None, now() + 20)
+            until(lambda: client_of(server.url).ids("lock/job"))
+            proxy.reset()
+            proxy.heal()
+            assert isinstance(outcome.exception(20), leaderlib.Unavailable)
+            assert client.claim(claim).id == claim.id
 
     def test_an_ipv6_address_works(self, connect_to):
         with self.kind(host="::1") as server, connect_to(server.url) as coordinator, coordinator.lock("job") as lease:

@@ -10,9 +10,9 @@ import pytest
 import leaderlib
 from leaderlib.clock import now
 from leaderlib.contract import Claim
-from tests.backends.over_http import SeveralEndpoints, bare, outlives, refusal, watching
+from tests.backends.over_http import SeveralEndpoints
+from tests.backends.probes import bare, outlives, refusal, watching
 from tests.servers.base import ROOT
-from tests.servers.certificates import Certificates
 from tests.servers.consul import Consul
 from tests.waiting import until
 
@@ -42,11 +42,6 @@ def token(guarded, namespace):
     rules = re.search(r"```hcl\n(.*?)```", (ROOT / "docs/backends/consul.md").read_text(), re.DOTALL)[1]
     policy = guarded.api("PUT", "acl/policy", {"Name": namespace, "Rules": rules.replace("leaderlib", namespace)})
     return guarded.api("PUT", "acl/token", {"Policies": [{"ID": policy["ID"]}]})["SecretID"]
-
-
-@pytest.fixture
-def certificates(tmp_path):
-    return Certificates(tmp_path)
 
 
 @pytest.fixture

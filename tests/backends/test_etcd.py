@@ -13,9 +13,9 @@ import pytest
 import leaderlib
 from leaderlib.clock import now
 from leaderlib.contract import Claim
-from tests.backends.over_http import SeveralEndpoints, bare, outlives, refusal, watching
+from tests.backends.over_http import SeveralEndpoints
+from tests.backends.probes import bare, outlives, refusal, watching
 from tests.servers.base import ROOT
-from tests.servers.certificates import Certificates
 from tests.servers.etcd import Etcd
 from tests.waiting import until
 
@@ -40,11 +40,6 @@ def guarded():
         etcd.ctl("auth", "enable")
         etcd.url = f"etcd://my-app:{quote(PASSWORD, safe='')}@{etcd.hosts}"
         yield etcd
-
-
-@pytest.fixture
-def certificates(tmp_path):
-    return Certificates(tmp_path)
 
 
 @pytest.fixture

@@ -8,10 +8,11 @@ import uuid
 import pytest
 
 import leaderlib
-from leaderlib.backends import kubeconfig
+from leaderlib.backends.kubernetes import credentials
 from leaderlib.clock import now
 from leaderlib.contract import Claim, NotYet
-from tests.backends.over_http import AnyServer, bare, outlives, refusal
+from tests.backends.over_http import AnyServer
+from tests.backends.probes import bare, outlives, refusal
 from tests.servers.kubernetes import Kubernetes
 from tests.waiting import until
 
@@ -137,7 +138,7 @@ def test_a_restart_keeps_the_order_of_tokens(server, connect_to):
 
 def test_a_pods_token_may_rotate_under_a_lease(server, connect_to, tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.DEBUG, "leaderlib")
-    monkeypatch.setattr(kubeconfig, "SERVICE_ACCOUNT", tmp_path)
+    monkeypatch.setattr(credentials, "SERVICE_ACCOUNT", tmp_path)
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(server.port))
     (tmp_path / "ca.crt").write_bytes(server.tls.ca.read_bytes())

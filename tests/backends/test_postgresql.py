@@ -1,10 +1,8 @@
-import contextlib
 import hashlib
 import json
 import re
 import socket
 import threading
-import traceback
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
@@ -16,9 +14,9 @@ from leaderlib import ConfigError, Unavailable
 from leaderlib.backends.postgresql import SCHEMA
 from leaderlib.clock import now
 from leaderlib.contract import SessionGone
-from tests.conformance.test_contract import Client, soon
+from tests.backends.probes import failure
+from tests.conformance.test_contract import soon
 from tests.servers.base import ROOT, free_port
-from tests.servers.certificates import Certificates
 from tests.servers.postgresql import PgBouncer, PostgreSQL, Standby, crash
 from tests.waiting import until
 
@@ -37,33 +35,14 @@ HOSTILE = {"synchronous_commit": "off", "wal_writer_delay": "10s", "default_tran
 
 
 @pytest.fixture(scope="module")
-def certificates(tmp_path_factory):
-    return Certificates(tmp_path_factory.mktemp("certificates"))
-
-
-@pytest.fixture(scope="module")
 def server():
     with PostgreSQL(host="127.0.0.1,::1", rules=RULES, settings=HOSTILE) as server:
         yield server
 
 
 @pytest.fixture
-def client(server, namespace):
-    with contextlib.ExitStack() as stack:
-
-        def make(url=server.url):
-            made = Client(url, namespace)
-            stack.callback(made.backend.disconnect)
-            return made
-
-        yield make
-
-
-def refusal(coordinator, error=ConfigError):
-    """The whole traceback of a lock that must fail."""
-    with pytest.raises(error) as caught, coordinator.lock("x"):
-        pass
-    return "".join(traceback.format_exception(caught.value))
+def client(server, client_of):
+    return lambda url=server.url: client_of(url)
 
 
 def blocked(server):
@@ -97,7 +76,7 @@ def test_the_documented_sql_gives_enough_rights_and_no_secret_leaks(server, conn
     server.sql(f"CREATE ROLE app LOGIN PASSWORD $${PASSWORD}$$")
     url = f"postgresql+psycopg2://app:{quote(PASSWORD, safe='')}@[::1]:{server.port}/narrow"
     with caplog.at_level(1):
-        texts = [refusal(connect_to(each)) for each in (url, url.replace("app:", "app:wrong"), url + "er")]
+        texts = [failure(connect_to(each)) for each in (url, url.replace("app:", "app:wrong"), url + "er")]
         for text, cure in zip(texts, ["run the SQL in docs", "check user:password@", "create it"], strict=True):
             assert cure in text
         documented = re.search("```sql\n(.*?)```", (ROOT / "docs/backends/postgresql.md").read_text(), re.DOTALL)[1]
@@ -117,7 +96,7 @@ def test_a_refusal_is_not_hidden_by_another_address_of_the_host_being_down(serve
     with server.proxied() as (url, _):  # on 127.0.0.1 alone
         port = re.search(r":(\d+)/", url)[1]
         url = f"postgresql://nobody@/postgres?host=localhost,localhost&hostaddr=::1,127.0.0.1&port={port}"
-        assert "check user:password@" in refusal(connect_to(url))
+        assert "check user:password@" in failure(connect_to(url))
 
 
 def test_tls_verifies_both_sides(server, certificates, connect_to):
@@ -132,13 +111,13 @@ def test_tls_verifies_both_sides(server, certificates, connect_to):
     certificates.client_key.chmod(0o600)
     server.sql("CREATE ROLE certified LOGIN SUPERUSER")
     url = server.url.replace("postgres@", "certified@")
-    assert "does not support SSL" in refusal(connect_to(f"{url}?{certificates.query}"))
+    assert "does not support SSL" in failure(connect_to(f"{url}?{certificates.query}"))
     present("misnamed")
-    assert "does not match host name" in refusal(connect_to(f"{url}?{certificates.query}"))
+    assert "does not match host name" in failure(connect_to(f"{url}?{certificates.query}"))
     present("server")
-    assert "with ?ca=" in refusal(connect_to(f"{url}?ca={certificates.other_ca}"))
-    assert "with ?cert=&key=" in refusal(connect_to(f"{url}?ca={certificates.ca}"))
-    assert "pg_hba.conf" in refusal(connect_to(f"{url}?sslmode=disable"))
+    assert "with ?ca=" in failure(connect_to(f"{url}?ca={certificates.other_ca}"))
+    assert "with ?cert=&key=" in failure(connect_to(f"{url}?ca={certificates.ca}"))
+    assert "pg_hba.conf" in failure(connect_to(f"{url}?sslmode=disable"))
     with connect_to(f"{url}?{certificates.query}").lock("x"):
         pass
 
@@ -147,7 +126,7 @@ def test_libpq_options_are_passed_on_and_checked(server, connect_to):
     url = f"postgresql://postgres@/postgres?host={server.folder}&port={server.port}&application_name=a"
     with connect_to(url).lock("x"):
         assert server.sql("SELECT 1 FROM pg_stat_activity WHERE application_name = 'a' AND client_addr IS NULL")
-    assert "correct the URL's options" in refusal(connect_to(f"{server.url}?sslmode=maybe"))
+    assert "correct the URL's options" in failure(connect_to(f"{server.url}?sslmode=maybe"))
     for rest in "a/db?sslmod=require", "a/db?ca=ca.pem&sslmode=prefer", "a/db?schema=a;b", "/db":
         with pytest.raises(ConfigError):
             leaderlib.connect(f"postgresql://{rest}")
@@ -155,7 +134,7 @@ def test_libpq_options_are_passed_on_and_checked(server, connect_to):
 
 def test_a_standby_is_refused_or_passed_over_like_a_dead_or_silent_host(server, connect_to, client):
     with Standby(server) as standby, socket.create_server(("127.0.0.1", 0)) as silent:
-        assert "is a standby" in refusal(connect_to(standby.url))
+        assert "is a standby" in failure(connect_to(standby.url))
         ports = free_port(), silent.getsockname()[1], standby.port, server.port
         hosts = ",".join(f"127.0.0.1:{port}" for port in ports)
         with connect_to(f"postgresql://postgres@{hosts}/postgres", connect_timeout=20).lock("x"):
@@ -166,7 +145,7 @@ def test_a_standby_is_refused_or_passed_over_like_a_dead_or_silent_host(server, 
 
 def test_an_outage_names_the_endpoints_and_the_cause(connect_to):
     a, b = (f"127.0.0.1:{free_port()}" for _ in range(2))
-    text = refusal(connect_to(f"postgresql://{a},{b}/db", connect_timeout=0.5), Unavailable)
+    text = failure(connect_to(f"postgresql://{a},{b}/db", connect_timeout=0.5), Unavailable)
     assert f"cannot reach PostgreSQL at {a}, {b} (connection refused)" in text
 
 

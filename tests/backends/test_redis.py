@@ -10,8 +10,7 @@ import pytest
 from leaderlib import Busy, ConfigError, Unavailable
 from leaderlib.clock import now
 from leaderlib.contract import NotYet
-from leaderlib.schemes import backend_for
-from leaderlib.url import Url
+from tests.backends.probes import bare
 from tests.conformance.test_contract import Client, soon
 from tests.servers.redis import Redis
 from tests.waiting import until
@@ -38,12 +37,8 @@ def client(server):
 
 
 def problems(url):
-    backend = backend_for(Url(url))
-    backend.bind("app", 10)
-    try:
+    with bare(url, "app", ttl=10) as backend:
         return {finding.check: finding.cure for finding in backend.diagnose(soon()) if finding.cure}
-    finally:
-        backend.disconnect()
 
 
 def test_the_stored_layout_is_the_documented_one(client, node):
@@ -256,7 +251,7 @@ def test_ended_watches_leave_no_subscription_and_no_thread(client, node):
     for number in range(1000):
         client.backend.watch(f"lock/{number}", lambda: None)
     until(lambda: len(node.client.pubsub_channels()) == 1000)
-    [thread] = [each for each in set(threading.enumerate()) - before if "redis" in each.name]
+    [thread] = [each for each in set(threading.enumerate()) - before if each.name == "leaderlib-watch"]
     for number in range(1000):
         client.backend.unwatch(f"lock/{number}")
     until(lambda: not node.client.pubsub_channels())

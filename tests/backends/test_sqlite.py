@@ -14,7 +14,7 @@ import time_machine
 
 import leaderlib
 from leaderlib import Busy, ConfigError, Unavailable
-from tests.conformance.test_contract import Client, soon
+from tests.conformance.test_contract import soon
 from tests.waiting import until
 
 pytestmark = pytest.mark.xdist_group("sqlite-own")
@@ -31,15 +31,8 @@ def url(path):
 
 
 @pytest.fixture
-def client(url, namespace):
-    with contextlib.ExitStack() as stack:
-
-        def make():
-            made = Client(url, namespace)
-            stack.callback(made.backend.disconnect)
-            return made
-
-        yield make
+def client(url, client_of):
+    return lambda: client_of(url)
 
 
 def sql(path, statement):

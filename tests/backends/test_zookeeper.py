@@ -5,7 +5,6 @@ import signal
 import socket
 import threading
 import time
-import traceback
 from urllib.parse import quote
 
 import psutil
@@ -17,20 +16,15 @@ import leaderlib
 from leaderlib import ConfigError, Unavailable
 from leaderlib.clock import now
 from leaderlib.contract import SessionGone
+from tests.backends.probes import failure
 from tests.conformance.test_contract import Client, soon
 from tests.servers.base import free_port
-from tests.servers.certificates import Certificates
 from tests.servers.zookeeper import ZooKeeper, ask, tls_settings
 from tests.waiting import until
 
 pytestmark = pytest.mark.xdist_group("zookeeper-own")
 
 PASSWORD = "s3cr@t/100%:x"
-
-
-@pytest.fixture(scope="module")
-def certificates(tmp_path_factory):
-    return Certificates(tmp_path_factory.mktemp("certificates"))
 
 
 @pytest.fixture(scope="module")
@@ -56,36 +50,17 @@ def operator(server):
     client.close()
 
 
-@pytest.fixture
-def client(namespace):
-    with contextlib.ExitStack() as stack:
-
-        def make(url):
-            made = Client(url, namespace)
-            stack.callback(made.backend.disconnect)
-            return made
-
-        yield make
-
-
-def refusal(coordinator, error=ConfigError):
-    """The whole traceback of a lock that must fail."""
-    with pytest.raises(error) as caught, coordinator.lock("x"):
-        pass
-    return "".join(traceback.format_exception(caught.value))
-
-
 def watches(server):
     return int(re.search(r"zk_watch_count\s+(\d+)", ask(server.nodes[0], "mntr"))[1])
 
 
-def test_the_stored_layout(server, operator, connect_to, client, namespace):
+def test_the_stored_layout(server, operator, connect_to, client_of, namespace):
     with connect_to(f"{server.url}/apps/billing").lock("orders/42") as lease:
         key = f"/apps/billing/{namespace}/lock/orders%2F42"
         (claim,) = operator.get_children(key)
         data, stat = operator.get(f"{key}/{claim}")
     assert (json.loads(data)["id"], stat.czxid, bool(stat.ephemeralOwner)) == (claim, lease.token, True)
-    a = client(server.url)
+    a = client_of(server.url)
     a.backend.store(a.take("job/x"), "{}", soon())
     assert operator.get(f"/{namespace}/.values/job/x")[0] == b"{}"
 
@@ -102,8 +77,8 @@ def test_the_lease_follows_the_timeout_that_the_server_granted(server, connect_t
 
 
 @pytest.mark.parametrize("recursive", [False, True])
-def test_a_release_after_an_operators_delete_spares_the_successor(server, operator, client, namespace, recursive):
-    a = client(server.url)
+def test_a_release_after_an_operators_delete_spares_the_successor(server, operator, client_of, namespace, recursive):
+    a = client_of(server.url)
     first = a.take("lock/x")
     operator.delete(f"/{namespace}/lock/x" + ("" if recursive else f"/{first.id}"), recursive=recursive)
     assert first.id not in a.backend.renew(a.session, [first], soon())
@@ -112,8 +87,8 @@ def test_a_release_after_an_operators_delete_spares_the_successor(server, operat
     assert a.ids("lock/x") == [second.id]
 
 
-def test_no_claim_lands_once_the_session_has_ended(server, client):
-    a, b = client(server.url), client(server.url)
+def test_no_claim_lands_once_the_session_has_ended(server, client_of):
+    a, b = client_of(server.url), client_of(server.url)
     b.backend.close(a.session, soon())
     with contextlib.suppress(Unavailable, SessionGone):  # the first to notice that the connection is gone
         a.claim(a.new("lock/x"))
@@ -122,8 +97,8 @@ def test_no_claim_lands_once_the_session_has_ended(server, client):
     assert b.ids("lock/x") == []
 
 
-def test_a_session_that_is_not_renewed_expires_though_its_process_reads_and_watches(server, client):
-    a = client(server.url)
+def test_a_session_that_is_not_renewed_expires_though_its_process_reads_and_watches(server, client_of):
+    a = client_of(server.url)
     a.backend.ttl = 1
     a.session = a.backend.open(soon()).session
     a.take("lock/x")
@@ -131,10 +106,10 @@ def test_a_session_that_is_not_renewed_expires_though_its_process_reads_and_watc
     until(lambda: a.ids("lock/x") == [])
 
 
-def test_a_close_lands_even_if_no_reply_gets_back(server, client):
-    b = client(server.url)
+def test_a_close_lands_even_if_no_reply_gets_back(server, client_of):
+    b = client_of(server.url)
     with server.proxied() as (url, proxy):
-        a = client(url)
+        a = client_of(url)
         a.take("lock/x")
         a.backend.disconnect()
         proxy.hold("replies")
@@ -143,17 +118,17 @@ def test_a_close_lands_even_if_no_reply_gets_back(server, client):
         until(lambda: b.ids("lock/x") == [], timeout=10)
 
 
-def test_another_client_can_close_a_session_through_any_server(ensemble, client):
-    b = client(ensemble.url)
+def test_another_client_can_close_a_session_through_any_server(ensemble, client_of):
+    b = client_of(ensemble.url)
     for node in ensemble.nodes:
-        a = client(ensemble.url)
+        a = client_of(ensemble.url)
         a.take("lock/x")
-        client(f"zookeeper://127.0.0.1:{node.port}").backend.close(a.session, soon())
+        client_of(f"zookeeper://127.0.0.1:{node.port}").backend.close(a.session, soon())
         assert b.ids("lock/x") == []
 
 
-def test_a_dead_sessions_container_blocks_nobody(server, client):
-    a, b = client(server.url), client(server.url)
+def test_a_dead_sessions_container_blocks_nobody(server, client_of):
+    a, b = client_of(server.url), client_of(server.url)
     for key in "lock/x", "next/x":
         a.take(key)
     a.backend.close(a.session, soon())
@@ -161,8 +136,8 @@ def test_a_dead_sessions_container_blocks_nobody(server, client):
     assert b.claim(claim, unless="next/x").id == claim.id
 
 
-def test_many_names_and_watches_leave_nothing(server, operator, connect_to, client, namespace):
-    coordinator, dead = connect_to(server.url), client(server.url)
+def test_many_names_and_watches_leave_nothing(server, operator, connect_to, client_of, namespace):
+    coordinator, dead = connect_to(server.url), client_of(server.url)
     for number in range(200):
         with coordinator.lock(str(number)):
             pass
@@ -179,10 +154,10 @@ def test_many_names_and_watches_leave_nothing(server, operator, connect_to, clie
     until(lambda: operator.get_children(f"/{namespace}/lock") == [])
 
 
-def test_a_restart_keeps_the_lease_the_watches_and_the_order_of_tokens(connect_to, client):
+def test_a_restart_keeps_the_lease_the_watches_and_the_order_of_tokens(connect_to, client_of):
     with ZooKeeper(host="::1") as server:
         lease = connect_to(server.url, ttl=120).elector("x").acquire()
-        woken, watcher = threading.Event(), client(server.url)
+        woken, watcher = threading.Event(), client_of(server.url)
         watcher.backend.watch("lock/x", woken.set)
         assert woken.wait(10)
         # Until its session ends, the server must be able to write that end to its log and read it back.
@@ -213,7 +188,7 @@ def test_endpoints_that_are_down_or_silent_are_passed_over(server, connect_to):
 
 def test_an_outage_names_the_endpoints_and_the_cause(connect_to):
     a, b = (f"127.0.0.1:{free_port()}" for _ in range(2))
-    text = refusal(connect_to(f"zookeeper://{a},{b}", connect_timeout=0.5), Unavailable)
+    text = failure(connect_to(f"zookeeper://{a},{b}", connect_timeout=0.5), Unavailable)
     assert f"cannot reach ZooKeeper at {a}, {b} (connection refused)" in text
 
 
@@ -229,9 +204,9 @@ def test_a_login_protects_all_that_it_creates_and_leaks_no_secret(server, operat
         assert not any(finding.cure for finding in a.backend.diagnose(soon()))
         with (coordinator := connect_to(url)).lock("x") as lease:
             shown = repr([coordinator, lease, a.backend])
-        wrong = refusal(connect_to(url.replace("app:", "app:wrong")))
+        wrong = failure(connect_to(url.replace("app:", "app:wrong")))
         assert "denied the user 'app'" in wrong
-        assert "no login" in refusal(connect_to(server.url + chroot))
+        assert "no login" in failure(connect_to(server.url + chroot))
     for secret in "s3cr", a.session.split(":")[1]:
         assert secret not in caplog.text + wrong + shown
 
@@ -267,21 +242,21 @@ def test_tls_carries_large_values_for_many_threads(server, certificates, connect
 
 def test_a_wrong_authority_or_no_client_certificate_is_a_config_error(server, certificates, connect_to):
     other = certificates.query.replace(str(certificates.ca), str(certificates.other_ca))
-    assert "cannot trust ZooKeeper" in refusal(connect_to(f"{server.tls_url}?{other}", connect_timeout=30))
-    assert "?cert=&key=" in refusal(connect_to(f"{server.tls_url}?ca={certificates.ca}", connect_timeout=30))
+    assert "give the CA that signed it" in failure(connect_to(f"{server.tls_url}?{other}", connect_timeout=30))
+    assert "?cert=&key=" in failure(connect_to(f"{server.tls_url}?ca={certificates.ca}", connect_timeout=30))
 
 
 def test_a_certificate_for_another_host_is_a_config_error(certificates, connect_to, tmp_path):
     port = free_port()
     with ZooKeeper(settings=tls_settings(certificates, tmp_path, port, "misnamed")):
         url = f"zookeepers://127.0.0.1:{port}?{certificates.query}"
-        assert "mismatch" in refusal(connect_to(url, connect_timeout=30))
+        assert "mismatch" in failure(connect_to(url, connect_timeout=30))
 
 
-def test_a_server_without_its_quorum_renews_nothing(ensemble, client):
+def test_a_server_without_its_quorum_renews_nothing(ensemble, client_of):
     modes = [ask(node, "srvr") for node in ensemble.nodes]
     leader = next(number for number, mode in enumerate(modes) if "Mode: leader" in mode)
-    a = client(f"zookeeper://127.0.0.1:{ensemble.nodes[leader].port}")
+    a = client_of(f"zookeeper://127.0.0.1:{ensemble.nodes[leader].port}")
     held = a.take("lock/x")
     assert [finding.check for finding in a.backend.diagnose(soon()) if finding.cure] == ["endpoints"]
     followers = [daemon for number, daemon in enumerate(ensemble.daemons) if number != leader]

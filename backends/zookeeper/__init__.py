@@ -7,8 +7,6 @@ the child ties the release to this claim: ZooKeeper's delete has no owner condit
 from __future__ import annotations
 
 import re
-import ssl
-import threading
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any, Self
@@ -35,9 +33,11 @@ from leaderlib.contract import Backend, Claim, Finding, Grant, Record, SessionGo
 from leaderlib.errors import ConfigError
 from leaderlib.url import Endpoint, Url
 
-from .rotation import Rotation
-from .watcher import Watcher
-from .zookeeper_connection import Connection, Multi, Outcome, add_watch, get_ephemerals, remove_watches
+from ..transport.rotation import Rotation
+from ..transport.turns import Turns
+from ..transport.watcher import Watcher
+from .connection import Connection
+from .requests import Multi, Outcome, add_watch, get_ephemerals, remove_watches
 
 _PERSISTENT, _EPHEMERAL, _CONTAINER = 0, 1, 4
 _ANY_VERSION = -1
@@ -51,12 +51,14 @@ _MOST_PATH_BYTES = 1_800_000
 class _Line:
     """A session, and its connection to whichever server answers."""
 
-    def __init__(self, session: str | None = None, notify: Callable[[str | None], None] = lambda _: None) -> None:
+    def __init__(
+        self, server: str, session: str | None = None, notify: Callable[[str | None], None] = lambda _: None
+    ) -> None:
         self.session = session
         """`id:password:timeout`. Without one, each connection starts a new session."""
         self.notify = notify
         self.connection: Connection | None = None
-        self.connecting = threading.Lock()
+        self.connecting = Turns(1, server)
         self.closing = False
         self.path_bytes = 0
 
@@ -89,7 +91,7 @@ class ZooKeeperBackend(Backend):
         self._root = f"{self._url.path}/{namespace}"
 
     def open(self, deadline: float) -> Grant:
-        line = _Line()
+        line = _Line(self._rotation.name)
         granted = self._connect(line, deadline).granted  # the server silently clamps the timeout to its own bounds
         line.session = f"{granted.session_id}:{granted.passwd.hex()}:{granted.time_out}"
         self._lines[line.session] = line
@@ -106,7 +108,7 @@ class ZooKeeperBackend(Backend):
         return {path.rpartition("/")[2] for path in paths}
 
     def close(self, session: str, deadline: float) -> None:
-        line = self._lines.get(session) or _Line(session)
+        line = self._lines.get(session) or _Line(self._rotation.name, session)
         line.closing = True
         with suppress(SessionGone):
             self._call(line, deadline, Close())
@@ -247,12 +249,13 @@ class ZooKeeperBackend(Backend):
         for line in self._observer, *self._lines.values():
             if line.connection:
                 line.connection.forget()
+        self._watcher.abandon()
         self._start()
 
     def _start(self) -> None:
         self._lines: dict[str, _Line] = {}
         # Reads and watches have a session of their own, so that they keep no claim alive and outlive every one.
-        self._observer = observer = _Line(notify=lambda path: self._notify(watcher, path))
+        self._observer = observer = _Line(self._rotation.name, notify=lambda path: self._notify(watcher, path))
         self._watcher = watcher = Watcher(lambda _: self._keep_watches(watcher, observer))
 
     def _notify(self, watcher: Watcher, path: str | None) -> None:
@@ -298,7 +301,7 @@ class ZooKeeperBackend(Backend):
         return outcome
 
     def _line(self, session: str) -> _Line:
-        return self._lines.get(session) or self._lines.setdefault(session, _Line(session))
+        return self._lines.get(session) or self._lines.setdefault(session, _Line(self._rotation.name, session))
 
     def _drop(self, line: _Line) -> None:
         self._lines.pop(line.session or "", None)
@@ -318,8 +321,7 @@ class ZooKeeperBackend(Backend):
                     raise self._translate(line, error) from error
         except OSError as error:
             connection.close()
-            self._rotation.leave(connection.endpoint)
-            raise self._rotation.unavailable(error) from error
+            raise self._rotation.failure(connection.endpoint, error) from error
         return results
 
     def _translate(self, line: _Line, error: Exception) -> Exception:
@@ -343,8 +345,9 @@ class ZooKeeperBackend(Backend):
     def _connect(self, line: _Line, deadline: float) -> Connection:
         if line.connection and not line.connection.broken:
             return line.connection
-        if not line.connecting.acquire(timeout=max(deadline - now(), 0)):
-            raise self._rotation.unavailable(TimeoutError())
+        return line.connecting.run(deadline, self._reconnect, line, deadline)
+
+    def _reconnect(self, line: _Line, deadline: float) -> Connection:
         try:
             if not line.connection or line.connection.broken:
                 line.connection = self._rotation.connect(lambda *where: self._dial(line, *where), deadline)
@@ -352,27 +355,12 @@ class ZooKeeperBackend(Backend):
         except SessionGone:
             self._drop(line)
             raise
-        finally:
-            line.connecting.release()
 
     def _dial(self, line: _Line, endpoint: Endpoint, deadline: float) -> Connection:
         number, password, timeout = (line.session or f"0:{'00' * 16}:{round(self.ttl * 1000)}").split(":")
         hello = Connect(0, 0, min(int(timeout), 2**31 - 1), int(number), bytes.fromhex(password), False)
-        try:
-            tls = self._url.tls_context() if self._secure else None
-            connection = Connection(endpoint, tls, hello, deadline, line.notify, closing=line.closing)
-        except ssl.SSLCertVerificationError as error:
-            raise ConfigError(
-                f"cannot trust ZooKeeper at {endpoint} ({error.verify_message}): "
-                "give its authority with ?ca=, and use a host name that its certificate lists"
-            ) from error
-        except ssl.SSLError as error:
-            if re.search("CERTIFICATE|UNKNOWN_CA|HANDSHAKE_FAILURE", str(getattr(error, "reason", ""))):
-                raise ConfigError(
-                    f"ZooKeeper at {endpoint} refused this client ({error.reason}): "
-                    "give a certificate that it trusts with ?cert=&key="
-                ) from error
-            raise ConnectionError("the TLS handshake failed: is this the secure port?") from error
+        tls = self._url.tls_context() if self._secure else None
+        connection = Connection(endpoint, tls, hello, deadline, line.notify, closing=line.closing)
         try:
             if self._login and (refusal := connection.call(deadline, self._login)[0]):
                 raise self._translate(line, refusal) from refusal

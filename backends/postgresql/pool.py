@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import os
 import re
-import threading
 from contextlib import suppress
 
 import psycopg
 from psycopg import errors, pq
 from psycopg.conninfo import make_conninfo
 
-from leaderlib.clock import now
 from leaderlib.errors import ConfigError, Unavailable
 from leaderlib.url import Endpoint, Url
 
-from .postgresql_connection import Connection, Row
-from .rotation import Rotation
+from ..transport.rotation import Rotation
+from ..transport.sockets import resolve
+from ..transport.turns import Turns
+from .connection import Connection, Row
 
 _SIZE = 4
 _TLS_OPTIONS = {"ca": "sslrootcert", "cert": "sslcert", "key": "sslkey"}
@@ -63,22 +64,9 @@ class Pool:
 
     def run(self, script: str, deadline: float, *, urgent: bool = False, **parameters: object) -> list[Row]:
         """An `urgent` call does not wait its turn."""
-        call, idle = object(), self._idle
-        try:  # a set and not a semaphore, which Ctrl-C at the wrong moment would leave one short for good
-            with self._turn:
-                if not urgent and not self._turn.wait_for(lambda: len(self._calls) < _SIZE, deadline - now()):
-                    raise self._rotation.unavailable(TimeoutError())
-                self._calls.add(call)
-            connection = self._take_idle() or self.connect(deadline)
-            rows = self.run_on(connection, script, deadline, **parameters)
-            idle.append(connection)
-            if idle is not self._idle:  # disconnected meanwhile
-                self._drain(idle)
-            return rows
-        finally:
-            self._calls.discard(call)
-            with self._turn:
-                self._turn.notify()
+        if urgent:
+            return self._run(script, deadline, parameters)
+        return self._turns.run(deadline, self._run, script, deadline, parameters)
 
     def run_on(self, connection: Connection, script: str, deadline: float, **parameters: object) -> list[Row]:
         """Closes the connection on any failure, since it may be inside a transaction or a reply."""
@@ -87,10 +75,9 @@ class Pool:
         except BaseException as error:
             self.discard(connection)
             if isinstance(error, TimeoutError | psycopg.OperationalError | errors.ReadOnlySqlTransaction):
-                self._rotation.leave(connection.endpoint)
                 self._drain(self._idle)  # they lead to the same server
                 reason = error if isinstance(error, TimeoutError) else ConnectionError(_reason(error))
-                raise self._rotation.unavailable(reason) from error
+                raise self._rotation.failure(connection.endpoint, reason) from error
             raise
 
     def connect(self, deadline: float) -> Connection:
@@ -129,12 +116,26 @@ class Pool:
         while self._open:
             self._open.pop().forget()
         self._idle = []
-        self._calls: set[object] = set()
-        self._turn = threading.Condition()
+        self._turns = Turns(_SIZE, self._rotation.name)
+
+    def _run(self, script: str, deadline: float, parameters: dict[str, object]) -> list[Row]:
+        idle = self._idle
+        connection = self._take_idle() or self.connect(deadline)
+        rows = self.run_on(connection, script, deadline, **parameters)
+        idle.append(connection)
+        if idle is not self._idle:  # disconnected meanwhile
+            self._drain(idle)
+        return rows
 
     def _dial(self, endpoint: Endpoint, deadline: float) -> Connection:
+        place = {"host": endpoint.host, "port": str(endpoint.port)}
+        is_one_name = not re.search("^[/@]|,|:", endpoint.host)
+        if is_one_name and "hostaddr" not in self._settings and "PGHOSTADDR" not in os.environ:
+            # libpq would look it up with no deadline.
+            addresses = [address[0] for *_, address in resolve(endpoint, deadline)]
+            place |= {"host": ",".join(endpoint.host for _ in addresses), "hostaddr": ",".join(addresses)}
         try:
-            return Connection(endpoint, make_conninfo("", **self._settings, **endpoint._asdict()), deadline)
+            return Connection(endpoint, make_conninfo("", **self._settings, **place), deadline)
         except psycopg.Error as error:
             reason = _reason(error)
             for symptom, cure in _CURES.items():

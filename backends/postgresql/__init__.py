@@ -20,9 +20,9 @@ from leaderlib.contract import Backend, Claim, Finding, Grant, Record, SessionGo
 from leaderlib.errors import ConfigError, Unavailable
 from leaderlib.url import Url
 
-from .postgresql_connection import Connection, Row
-from .postgresql_pool import Pool
-from .watcher import Watcher
+from ..transport.watcher import Watcher
+from .connection import Connection, Row
+from .pool import Pool
 
 _POLL = 0.025
 
@@ -188,6 +188,7 @@ class PostgreSQLBackend(Backend):
 
     def forked(self) -> None:
         self._pool.forked()
+        self._watcher.abandon()
         self._start()
 
     def _start(self) -> None:

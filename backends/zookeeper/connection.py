@@ -6,7 +6,6 @@ expired session silently, it stays with a silent server for 2/3 of the TTL, and 
 
 from __future__ import annotations
 
-import itertools
 import select
 import socket
 import ssl
@@ -15,15 +14,16 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any
 
-from kazoo.exceptions import EXCEPTIONS, ZookeeperError
 from kazoo.protocol import serialization as wire
-from kazoo.protocol.states import ZnodeStat
 
 from leaderlib.clock import now
 from leaderlib.contract import SessionGone
 from leaderlib.url import Endpoint
+
+from ..transport.sockets import connect
+from .requests import error_for
 
 _REQUEST_HEADER = struct.Struct("!iii")
 _EVENT_XID, _LOGIN_XID = -1, -4
@@ -53,11 +53,8 @@ class Connection:
         self._waiting: dict[int, SimpleQueue[bytes | None]] = {}
         self._sending = threading.Lock()
         self._tls = threading.Lock() if tls else nullcontext()  # OpenSSL cannot read and write at once
-        self._socket = socket.create_connection(endpoint, max(deadline - now(), 0.001))
+        self._socket = connect(endpoint, tls, deadline)
         try:
-            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            if tls:
-                self._socket = tls.wrap_socket(self._socket, server_hostname=endpoint.host)
             self._socket.setblocking(False)
             # Resuming a session extends it. If the close waited for a reply, then while only replies are lost
             # each attempt to end the session would keep it alive.
@@ -73,7 +70,7 @@ class Connection:
                 raise SessionGone
             if closing:
                 _, _, code = wire.reply_header_struct.unpack_from(next(frames))
-                raise ConnectionError(type(_error(code)).__name__) if code else SessionGone
+                raise ConnectionError(type(error_for(code)).__name__) if code else SessionGone
             self._reply_by = None
             threading.Thread(target=self._receive, args=(frames,), name="leaderlib-zookeeper", daemon=True).start()
         except BaseException:
@@ -108,7 +105,7 @@ class Connection:
                 raise ConnectionError("the connection was closed")
             _, _, code = wire.reply_header_struct.unpack_from(reply)
             parse = getattr(request, "deserialize", None)
-            results.append(_error(code) if code else parse and parse(reply, wire.reply_header_struct.size))
+            results.append(error_for(code) if code else parse and parse(reply, wire.reply_header_struct.size))
         return results
 
     def close(self) -> None:
@@ -168,64 +165,3 @@ class Connection:
                 for replies in self._waiting.values():
                     replies.put(None)
             self._notify(None)
-
-
-def _error(code: int) -> Exception:
-    error: Exception = EXCEPTIONS[code]() if code in EXCEPTIONS else ZookeeperError(f"error {code}")
-    return error
-
-
-# The requests of ZooKeeper 3.6 that kazoo has no record for.
-
-
-class Outcome(NamedTuple):
-    """Of a `Multi`: the first new container's zxid, or else which operation failed and why."""
-
-    zxid: int = 0
-    failed: int | None = None
-    error: Exception | None = None
-
-
-class Multi(wire.Transaction):  # type: ignore[misc]
-    """kazoo's transaction, whose own parser cannot read the reply to the creation of a container."""
-
-    @staticmethod
-    def deserialize(reply: bytes, offset: int) -> Outcome:
-        zxid = 0
-        for index in itertools.count():
-            kind, done, code = wire.multiheader_struct.unpack_from(reply, offset)
-            offset += wire.multiheader_struct.size
-            if done:
-                break
-            if kind == -1:  # all failed: those before the culprit with code 0
-                if code:
-                    return Outcome(0, index, _error(code))
-                offset += 4
-            if kind in (wire.Create.type, wire.Create2.type):
-                _, offset = wire.read_string(reply, offset)
-            if kind in (wire.SetData.type, wire.Create2.type):
-                zxid = zxid or ZnodeStat._make(wire.stat_struct.unpack_from(reply, offset)).czxid
-                offset += wire.stat_struct.size
-        return Outcome(zxid)
-
-
-class _Request(NamedTuple):
-    type: int
-    body: bytes
-    deserialize: Callable[[bytes, int], Any] | None = None
-
-    def serialize(self) -> bytes:
-        return self.body
-
-
-def get_ephemerals(prefix: str) -> _Request:
-    return _Request(103, wire.write_string(prefix), wire.GetChildren.deserialize)
-
-
-def add_watch(path: str) -> _Request:
-    """A persistent watch of a znode and its list of children. It lasts as long as the connection."""
-    return _Request(106, wire.write_string(path) + wire.int_struct.pack(0))
-
-
-def remove_watches(path: str) -> _Request:
-    return _Request(18, wire.write_string(path) + wire.int_struct.pack(3))  # of any kind

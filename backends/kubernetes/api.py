@@ -11,10 +11,10 @@ from typing import Any
 from leaderlib.clock import now
 from leaderlib.errors import ConfigError
 
-from .connection import Reply
-from .http import HttpClient
-from .kubeconfig import Access, Credentials
-from .streams import CONNECT_TIMEOUT, SILENCE, Stream
+from ..transport.http import HttpClient
+from ..transport.http_connection import Reply
+from ..transport.streams import CONNECT_TIMEOUT, SILENCE, Stream
+from .credentials import Access, Credentials
 
 VERBS = ("get", "list", "watch", "create", "update", "delete")
 _JSON = "Content-Type: application/json\r\nUser-Agent: leaderlib\r\n"
@@ -89,7 +89,9 @@ class LeaseApi:
 
     def _client(self, access: Access) -> HttpClient:
         if not (client := self._clients.get(access.endpoint)):
-            client = HttpClient("Kubernetes", [access.endpoint], None, access.server_name)
+            client = HttpClient(
+                "Kubernetes", [access.endpoint], None, access.server_name, tls_source="in the kubeconfig"
+            )
             client = self._clients.setdefault(access.endpoint, client)
         client.tls = (lambda: context) if (context := access.tls) else None
         return client

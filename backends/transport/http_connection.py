@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import select
 import socket
 import threading
-from collections.abc import Iterator, Sequence
-from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 import httptools
 
 from leaderlib.clock import now
 from leaderlib.url import Endpoint
+
+from .sockets import connect
 
 if TYPE_CHECKING:
     from ssl import SSLContext
@@ -42,23 +44,14 @@ class Connection:
         self._closing = threading.Lock()  # keeps `abort` off a descriptor that `close` has given back
 
     def open(self, tls: SSLContext | None, server_name: str | None, deadline: float) -> None:
-        addresses = _resolve(self.endpoint, deadline)
-        for tried, (family, kind, protocol, _, address) in enumerate(addresses):
-            try:
-                self._socket = socket.socket(family, kind, protocol)
-                self._limit(now() + (deadline - now()) / (len(addresses) - tried))
-                self._socket.connect(address)
-                break
-            except OSError:
-                self.close()
-                if tried == len(addresses) - 1:
-                    raise
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if tls:
-            name = server_name or self.endpoint.host
-            self._socket = secure = tls.wrap_socket(self._socket, server_hostname=name, do_handshake_on_connect=False)
-            self._limit(deadline)
-            secure.do_handshake()
+        connect(self.endpoint, tls, deadline, server_name, self._adopt, lambda _: self.close())
+
+    @property
+    def hung_up(self) -> bool:
+        """An idle connection has something to read only when the server has said goodbye."""
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        return bool(poll.poll(0))
 
     def send(self, method: str, path: str, headers: str, body: str, deadline: float) -> None:
         """All of it is ASCII, and each of the `headers` ends in CRLF."""
@@ -116,6 +109,11 @@ class Connection:
         with contextlib.suppress(OSError, AttributeError):
             self._socket.close()
 
+    def _adopt(self, sock: socket.socket) -> None:
+        self._socket = sock
+        if self.aborted:
+            raise ConnectionAbortedError("the connection was given up")
+
     def _limit(self, deadline: float) -> None:
         if self.aborted:
             raise ConnectionAbortedError("the connection was given up")
@@ -129,6 +127,8 @@ class Connection:
             raise ConnectionResetError("the server closed the connection")
         try:
             self._parser.feed_data(data)
+        except httptools.HttpParserCallbackError as error:
+            raise error.__context__ or error from None  # Ctrl-C, which landed in one of our callbacks
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             raise OSError("the reply is not HTTP") from error
 
@@ -150,26 +150,3 @@ class _Incoming:
 
     def on_message_complete(self) -> None:
         self.complete = True
-
-
-def _resolve(endpoint: Endpoint, deadline: float) -> Sequence[tuple[Any, ...]]:
-    host = endpoint.host.encode()  # text would load the IDNA codec
-    with contextlib.suppress(socket.gaierror):
-        return socket.getaddrinfo(host, endpoint.port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
-    answers: SimpleQueue[Sequence[tuple[Any, ...]] | OSError] = SimpleQueue()
-
-    def look_up() -> None:
-        try:
-            answers.put(socket.getaddrinfo(host, endpoint.port, type=socket.SOCK_STREAM))
-        except OSError as error:
-            answers.put(error)
-
-    # The system's resolver takes no timeout.
-    threading.Thread(target=look_up, name="leaderlib-resolve", daemon=True).start()
-    try:
-        answer = answers.get(timeout=max(0, deadline - now()))
-    except Empty:
-        raise OSError("the host name was not resolved in time") from None
-    if isinstance(answer, OSError):
-        raise answer
-    return answer

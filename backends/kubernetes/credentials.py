@@ -16,7 +16,7 @@ from leaderlib.clock import now, time_left
 from leaderlib.errors import ConfigError, Unavailable
 from leaderlib.url import Endpoint
 
-from .http import header
+from ..transport.http import header
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _TOKEN_FILE_AGE = 60  # the kubelet replaces a token minutes before it expires
@@ -52,10 +52,11 @@ class Credentials:
         with self._lock:
             if self._access and self._access is not refused and now() < self._access.good_until:
                 return self._access
-            if not self._loading or self._loading.done():
-                self._loading = Future()
-                threading.Thread(target=self._load, args=(self._loading,), name="leaderlib-login", daemon=True).start()
             loading = self._loading
+            if not loading or loading.done():
+                loading = Future()
+                threading.Thread(target=self._load, args=(loading,), name="leaderlib-login", daemon=True).start()
+                self._loading = loading  # only now: every later call would wait for one that never started
         try:
             return loading.result(time_left(deadline))
         except TimeoutError:

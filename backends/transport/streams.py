@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import random
 import threading
 from collections.abc import Callable, Iterator
 
 from leaderlib.clock import now
-from leaderlib.errors import Unavailable
 
-from .connection import Connection
+from .breaks import Breaks
+from .http_connection import Connection
 
 OWN_STREAMS = 8
 CONNECT_TIMEOUT = 5
 SILENCE = 60
 """Seconds after which a quiet stream is started again, in case it is a dead one."""
-
-log = logging.getLogger("leaderlib")
 
 
 class Stream:
@@ -73,7 +70,7 @@ class Streams:
         self._lock = threading.Lock()
         self._streams: dict[str | None, Stream] = {}
         self._threads: set[threading.Thread] = set()
-        self._warned = False
+        self._breaks = Breaks()
 
     def watch(self, topic: str, wake: Callable[[], None]) -> None:
         with self._lock:
@@ -82,11 +79,7 @@ class Streams:
             if stream := self._streams.get(name):
                 stream.wakes[topic] = wake
             else:
-                self._streams[name] = stream = Stream(name)
-                stream.wakes[topic] = wake
-                thread = threading.Thread(target=self._run, args=(stream,), name="leaderlib-watch", daemon=True)
-                thread.start()
-                self._threads.add(thread)
+                self._start(Stream(name), topic, wake)
                 return
         if stream.live:
             wake()
@@ -107,18 +100,27 @@ class Streams:
         for thread in threads:
             thread.join(max(0, deadline - now()))
 
+    def _start(self, stream: Stream, topic: str, wake: Callable[[], None]) -> None:
+        stream.wakes[topic] = wake
+        thread = threading.Thread(target=self._run, args=(stream,), name="leaderlib-watch", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError as error:  # no thread to spare, so the core's slow re-read takes over
+            self._breaks.report(error)
+        else:
+            # Entered last, so that an interrupt leaves no stream without a thread. A thread without one ends.
+            self._streams[stream.topic] = stream
+            self._threads.add(thread)
+
     def _run(self, stream: Stream) -> None:
         pause = 0.0
         while self._wanted(stream):
             started = now()
             try:
                 self._follow(stream)
-            except Unavailable as error:
-                log.debug("%s", error)  # the renewals report an outage
             except Exception as error:
-                if not self._warned:
-                    log.warning("cannot watch for changes, so waiters will be slow to take over: %s", error)
-                self._warned = True
+                if self._breaks.report(error):
+                    stream.changed(*stream.wakes.copy())
             stream.live = False
             pause = 0 if now() - started > 1 else min(1, 2 * pause + 0.02)
             if stream.wakes:
@@ -126,9 +128,9 @@ class Streams:
 
     def _wanted(self, stream: Stream) -> bool:
         with self._lock:
-            if stream.wakes and not stream.ended.is_set():
-                return True
             if self._streams.get(stream.topic) is stream:
+                if stream.wakes:
+                    return True
                 del self._streams[stream.topic]
             self._threads.discard(threading.current_thread())
             return False

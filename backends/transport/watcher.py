@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import select
 import socket
 import threading
@@ -10,9 +9,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from leaderlib.clock import now
-from leaderlib.errors import LeaderlibError
 
-log = logging.getLogger("leaderlib")
+from .breaks import Breaks
 
 _PAUSE_AFTER_BREAK = 0.2
 
@@ -27,18 +25,14 @@ class Watcher:
         self._fresh: set[str] = set()
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
+        self._breaks = Breaks()
 
     def add(self, topic: str, wake: Callable[[], None]) -> None:
-        # Without a thread or a socket to spare there are no hints, and the core's slow re-read takes over.
-        with self._lock, suppress(RuntimeError, OSError):
+        with self._lock:
             self.topics[topic] = wake
             self._fresh.add(topic)
             if not self._thread:
-                self._bell, self._ear = socket.socketpair()
-                self._bell.setblocking(False)
-                thread = threading.Thread(target=self._run, name="leaderlib-watcher", daemon=True)
-                thread.start()
-                self._thread = thread
+                self._start()
         self.ring()
 
     def remove(self, topic: str) -> None:
@@ -77,15 +71,34 @@ class Watcher:
         if self._thread and self._thread is not threading.current_thread():
             self._thread.join(0.2)  # one that is connecting to a silent server ends at its own deadline
 
+    def abandon(self) -> None:
+        """In a forked child, which has the sockets but not the thread."""
+        if self._thread:
+            self._bell.close()
+            self._ear.close()
+
+    def _start(self) -> None:
+        thread = threading.Thread(target=self._run, name="leaderlib-watch", daemon=True)
+        try:
+            self._bell, self._ear = socket.socketpair()
+            self._bell.setblocking(False)
+            thread.start()
+        except (RuntimeError, OSError) as error:  # no thread or socket to spare, so the core's slow re-read takes over
+            self._breaks.report(error)
+        else:
+            self._thread = thread
+
     def _run(self) -> None:
+        with self._lock:
+            if self._thread is not threading.current_thread():  # its start was interrupted, and the next is due
+                return
         with self._bell, self._ear:
             while not self.stopped:
                 try:
                     self._serve(self)
-                except LeaderlibError as error:  # the waiters' own requests meet it too, and report it
-                    log.debug("watches broke off: %s", error)
-                except Exception:
-                    log.exception("watches failed, so waiters may be slow")
+                except Exception as error:
+                    if self._breaks.report(error):
+                        self.wake(self.topics.copy())
                 with self._lock:
                     self._fresh = set(self.topics)
                 resume = now() + _PAUSE_AFTER_BREAK

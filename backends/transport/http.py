@@ -1,0 +1,180 @@
+"""Requests to a service with several HTTP endpoints: pooling, failover, and what each failure means.
+
+Proxy variables are never read: they are meant for the outside world.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import ssl
+from collections.abc import Callable, Iterator, Sequence
+
+from leaderlib.clock import now, time_left
+from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
+from leaderlib.url import Endpoint, Url
+
+from .failures import CHECK_TLS, reason, unreachable
+from .http_connection import Connection, Reply
+from .rotation import Rotation
+from .turns import Turns
+
+CONNECTIONS = 16
+"""For ordinary calls. Renewals and watches come on top."""
+_IDLE = 30  # seconds, after which a firewall may have forgotten a connection without telling either end
+_JUST_USED = 0.01  # not worth a system call to see whether it is still open
+
+
+class HttpClient:
+    """Sends everything to one endpoint until that fails."""
+
+    def __init__(
+        self,
+        service: str,
+        endpoints: Sequence[Endpoint],
+        tls: Callable[[], ssl.SSLContext] | None,
+        server_name: str | None = None,
+        *,
+        tls_source: str = "",
+    ) -> None:
+        self._rotation = Rotation(service, endpoints, self._left, tls_source=tls_source)
+        self.name = self._rotation.name
+        self.tls = tls
+        """Gives the context for each new connection."""
+        self._server_name = server_name
+        self._all: set[Connection] = set()
+        self.forked()
+
+    def forked(self) -> None:
+        for connection in self._all:
+            connection.abandon()
+        self._all = set()
+        self._idle: list[Connection] = []
+        self._streaming: set[Connection] = set()
+        self._turns = Turns(CONNECTIONS, self.name)
+
+    def disconnect(self) -> None:
+        for connection in list(self._all):
+            connection.abort()
+        self._drain()
+
+    def request(
+        self, method: str, path: str, headers: str, body: str, deadline: float, *, urgent: bool, once: bool = False
+    ) -> Reply:
+        """Raises Unavailable or ConfigError if none replies. An `urgent` one never waits for a free connection.
+
+        If a pooled connection breaks, the request is repeated on a new one, unless it must be sent only `once`.
+        A claim must: its first copy could land after the release, and nobody would know to look for it.
+        """
+        time_left(deadline)  # a caller that is already late says nothing about the endpoint
+        if urgent:
+            return self._deliver(method, path, headers, body, deadline, once)
+        return self._turns.run(deadline, self._deliver, method, path, headers, body, deadline, once)
+
+    @contextlib.contextmanager
+    def stream(self, deadline: float, *, pooled: bool = False) -> Iterator[Connection]:
+        """A connection for a watch. It is aborted when requests move on to another endpoint."""
+        connection = (self._pooled() if pooled else None) or self._rotation.connect(self._dial, deadline)
+        self._streaming.add(connection)
+        try:
+            yield connection
+        except OSError as error:
+            # Only requests judge an endpoint: load balancers cut long streams as a matter of course.
+            raise Unavailable(f"a watch on {self.name} broke ({reason(error)})") from error
+        finally:
+            self._streaming.discard(connection)
+            self._put_back(connection)
+
+    def unavailable(self, reply: Reply, cause: str) -> Unavailable:
+        """The error for an endpoint that replied but cannot serve. The next call goes to another."""
+        self._rotation.leave(reply.endpoint)
+        return Unavailable(f"{self._rotation.service} at {reply.endpoint} cannot serve requests ({cause})")
+
+    def _deliver(self, method: str, path: str, headers: str, body: str, deadline: float, once: bool) -> Reply:
+        if connection := self._pooled():
+            try:
+                return self._exchange(connection, method, path, headers, body, deadline)
+            except OSError as error:
+                if isinstance(error, TimeoutError) or connection.aborted:
+                    raise self._failure(connection, error) from error
+                self._drain()  # the server closed it while it lay idle, and probably the others too
+                if once:
+                    raise unreachable(self.name, error) from error
+        connection = self._rotation.connect(self._dial, deadline)
+        try:
+            return self._exchange(connection, method, path, headers, body, deadline)
+        except OSError as error:
+            raise self._failure(connection, error) from error
+
+    def _exchange(
+        self, connection: Connection, method: str, path: str, headers: str, body: str, deadline: float
+    ) -> Reply:
+        try:
+            connection.send(method, path, headers, body, deadline)
+            return connection.reply(deadline)
+        finally:
+            self._put_back(connection)
+
+    def _pooled(self) -> Connection | None:
+        while True:
+            try:
+                connection = self._idle.pop()
+            except IndexError:
+                return None
+            idle = now() - connection.last_used
+            still_open = idle < _JUST_USED or (idle < _IDLE and not connection.hung_up)
+            if still_open and connection.endpoint is self._rotation.current:
+                return connection
+            self._close(connection)
+
+    def _dial(self, endpoint: Endpoint, deadline: float) -> Connection:
+        connection = Connection(endpoint)
+        self._all.add(connection)
+        try:
+            connection.open(self.tls() if self.tls else None, self._server_name, deadline)
+        except BaseException as error:
+            self._close(connection)
+            if isinstance(error, OSError) and connection.aborted:  # so no other endpoint is wanted either
+                raise unreachable(self.name, error) from error
+            raise
+        return connection
+
+    def _put_back(self, connection: Connection) -> None:
+        if connection.reusable and not connection.aborted:
+            self._idle.append(connection)
+        else:
+            self._close(connection)
+
+    def _close(self, connection: Connection) -> None:
+        self._all.discard(connection)
+        connection.close()
+
+    def _drain(self) -> None:
+        while connection := self._pooled():
+            self._close(connection)
+
+    def _left(self, endpoint: Endpoint) -> None:
+        self._drain()
+        for connection in list(self._streaming):
+            if connection.endpoint is endpoint:
+                connection.abort()
+
+    def _failure(self, connection: Connection, error: OSError) -> LeaderlibError:
+        if connection.aborted:
+            return unreachable(self.name, error)
+        if isinstance(error, ConnectionResetError) and not self.tls:
+            error = ConnectionResetError(f"{reason(error)}; {CHECK_TLS}")
+        return self._rotation.failure(connection.endpoint, error)
+
+
+def tls_from(url: Url) -> Callable[[], ssl.SSLContext]:
+    """Reads the URL's TLS files when they are first needed, and again each minute, since certificates rotate."""
+    load = functools.lru_cache(maxsize=1)(lambda _minute: url.tls_context())
+    return lambda: load(now() // 60)
+
+
+def header(name: str, secret: str) -> str:
+    """A header line that carries a credential."""
+    if not (secret.isascii() and secret.isprintable()):
+        raise ConfigError("the token holds a line break or a character outside ASCII: copy it again")
+    return f"{name}: {secret}\r\n"

@@ -1,0 +1,73 @@
+"""Looking a host up and connecting to it, by a deadline. The standard library bounds only each single step."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, Any
+
+from leaderlib.clock import now
+from leaderlib.url import Endpoint
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
+
+
+def connect(
+    endpoint: Endpoint,
+    tls: SSLContext | None,
+    deadline: float,
+    server_name: str | None = None,
+    adopt: Callable[[socket.socket], None] = lambda _: None,
+    close: Callable[[socket.socket], None] = socket.socket.close,
+) -> socket.socket:
+    """Raises OSError. For a caller that may abort it, `adopt` is shown each socket before that is waited on."""
+    addresses = list(resolve(endpoint, deadline))
+    while True:
+        share = (deadline - now()) / len(addresses)  # a silent address must leave time for the next
+        family, kind, protocol, _, address = addresses.pop(0)
+        sock = None
+        try:
+            adopt(sock := socket.socket(family, kind, protocol))
+            sock.settimeout(max(share, 0.001))
+            sock.connect(address)
+            addresses.clear()
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if tls:
+                name = server_name or endpoint.host
+                adopt(sock := tls.wrap_socket(sock, server_hostname=name, do_handshake_on_connect=False))
+                sock.settimeout(max(deadline - now(), 0.001))
+                sock.do_handshake()
+            return sock
+        except BaseException as error:
+            if sock:
+                close(sock)
+            if not addresses or not isinstance(error, OSError):
+                raise
+
+
+def resolve(endpoint: Endpoint, deadline: float) -> Sequence[tuple[Any, ...]]:
+    """What `socket.getaddrinfo` gives. Raises OSError."""
+    host = endpoint.host.encode()  # text would load the IDNA codec
+    with contextlib.suppress(socket.gaierror):
+        return socket.getaddrinfo(host, endpoint.port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
+    answers: SimpleQueue[Sequence[tuple[Any, ...]] | OSError] = SimpleQueue()
+
+    def look_up() -> None:
+        try:
+            answers.put(socket.getaddrinfo(host, endpoint.port, type=socket.SOCK_STREAM))
+        except OSError as error:
+            answers.put(error)
+
+    # The system's resolver takes no timeout.
+    threading.Thread(target=look_up, name="leaderlib-resolve", daemon=True).start()
+    try:
+        answer = answers.get(timeout=max(0, deadline - now()))
+    except Empty:
+        raise OSError("the host name was not resolved in time") from None
+    if isinstance(answer, OSError):
+        raise answer
+    return answer

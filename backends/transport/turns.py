@@ -1,0 +1,47 @@
+"""A bound on the calls that are under way, which Ctrl-C cannot leave one short."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from typing import TypeVar, TypeVarTuple
+
+from leaderlib.clock import now
+
+from .failures import unreachable
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+
+class Turns:
+    """A semaphore, a condition or a lock with a timeout stays taken if an interrupt lands just after `acquire`.
+
+    Here a turn is a member of a set, so it can be given back without knowing whether it was taken.
+    """
+
+    def __init__(self, most: int, server: str) -> None:
+        self._most, self._server = most, server
+        self._calls: set[object] = set()
+        self._lock = threading.Lock()
+        self._freed: SimpleQueue[None] = SimpleQueue()
+
+    def run(self, deadline: float, action: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        """Call `action` once fewer than `most` are running. Raises Unavailable if that is not so by the deadline."""
+        call, calls = object(), self._calls
+        try:
+            while True:
+                with self._lock:
+                    if len(calls) < self._most:
+                        calls.add(call)
+                        break
+                try:
+                    self._freed.get(timeout=max(deadline - now(), 0))
+                except Empty:
+                    raise unreachable(self._server, TimeoutError()) from None
+            return action(*arguments)
+        finally:
+            calls.discard(call)
+            if self._freed.qsize() < self._most:
+                self._freed.put(None)
