@@ -142,7 +142,9 @@ class Contest:
             return False
         stake = session.stakes.get(self.holder.id) if session and self.holder else None
         other = stake.hold if stake else self.engine.lines.first(hold.key)
-        return bool(other and other.granted_at and other.thread == hold.thread and (other.task or not other.in_block))
+        if not other or not other.granted_at or other.freed:  # a freed one leaves the line without this thread
+            return False
+        return other.thread == hold.thread and bool(other.task or not other.in_block)
 
     def time_left(self) -> float:
         return self.hold.started_at + self.terms.timeout - now()

@@ -54,6 +54,25 @@ def test_locks_are_not_reentrant(fake):
         assert lease.valid
 
 
+def test_a_lost_lease_that_is_still_being_released_is_no_reentry(fake, monkeypatch):
+    coordinator = fake.connect()
+    backend, releasing, again = coordinator._engine().backend, threading.Event(), threading.Event()
+    release = backend.release
+
+    def slow_release(claim, deadline):
+        releasing.set()
+        again.wait(20)
+        release(claim, deadline)
+
+    monkeypatch.setattr(backend, "release", slow_release)
+    with coordinator.lock("job") as lease:
+        lease._hold.abandon()  # as the alarm does when the margin after a loss is over
+        assert releasing.wait(20)
+    threading.Timer(0.2, again.set).start()
+    with coordinator.lock("job") as successor:
+        assert successor.token > lease.token
+
+
 def test_lock_all_takes_all_or_none(fake):
     coordinator = fake.connect()
     with fake.held("b"), pytest.raises(leaderlib.Busy), coordinator.lock_all(["c", "b", "a"], timeout=0):
