@@ -59,6 +59,16 @@ class LeaseApi:
         return self._namespace or self._credentials.get(deadline).namespace
 
     def request(self, method: str, path: str, deadline: float, body: object = None, *, urgent: bool = False) -> Reply:
+        reply = self._send(method, path, deadline, body, urgent)
+        if reply.status != 403:
+            return reply
+        # A server that has just started denies everything, this probe too, until it has loaded the roles.
+        probe = self._send("GET", "/readyz", deadline, None, urgent)
+        if probe.status >= 500 or (probe.status == 403 and b"cannot get path" in probe.body):
+            raise self._clients[reply.endpoint].unavailable(reply, "it denies permission, but is not ready yet")
+        return self._send(method, path, deadline, body, urgent)
+
+    def _send(self, method: str, path: str, deadline: float, body: object, urgent: bool) -> Reply:
         text, refused = json.dumps(body) if body else "", None
         while True:
             access = self._credentials.get(deadline, refused=refused)

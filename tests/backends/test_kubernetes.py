@@ -1,4 +1,5 @@
 import base64
+import contextlib
 import json
 import logging
 import subprocess
@@ -234,3 +235,18 @@ print(psutil.Process().memory_info().rss)
 def test_a_url_that_cannot_work_is_refused_before_any_io(url):
     with pytest.raises(leaderlib.ConfigError):
         leaderlib.connect(url)
+
+
+def test_an_api_server_that_has_not_loaded_its_roles_is_an_outage_and_not_a_refusal(server, namespace):
+    with bare(server.url, namespace) as backend:
+
+        def answers():
+            with contextlib.suppress(leaderlib.Unavailable):
+                return backend.read("lock/job", now() + 20) == []
+
+        server.apiserver.kill()
+        server.apiserver.start()
+        try:
+            until(answers, 120)
+        finally:
+            server.wait()
