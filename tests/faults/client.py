@@ -21,6 +21,7 @@ from tests.faults.ledger import Pen
 
 PARTITIONS = 3
 ATTEMPTS = 3
+WRONG_CLOCK = "which is in the future"
 
 
 class Client:
@@ -89,17 +90,17 @@ class Client:
     def job(self):
         """Serve a job, or call it as cron would."""
         for era in itertools.count():
-            job = self.coordinator.scheduled(f"job#{era}", every=1, attempts=ATTEMPTS)(self._run)
+            self._job = job = self.coordinator.scheduled(f"job#{era}", every=1, attempts=ATTEMPTS)(self._run)
             while True:
                 try:
                     job.serve() if os.getpid() % 2 else self._call(job, f"job#{era}")
                 except leaderlib.ConfigError as error:
-                    if "in the future" not in str(error):
+                    if WRONG_CLOCK not in str(error):
                         raise
-                    self.history.add("refused")
-                    if not self._skew:
-                        break  # a wrong clock has spoilt the history; a new name keeps the old one checkable
-                    time.sleep(0.5)
+                self.history.add("refused")
+                if not self._skew:
+                    break  # a wrong clock has spoilt the history; a new name keeps the old one checkable
+                time.sleep(0.5)
 
     def _call(self, job, name):
         while True:
@@ -141,6 +142,8 @@ class Client:
         """The library logs the errors that it survives. Any but its own is a defect."""
         if record.exc_info and not isinstance(record.exc_info[1], leaderlib.LeaderlibError):
             self._fail(record.exc_info[1])
+        elif WRONG_CLOCK in record.getMessage():  # `serve` would wait for that slot, where a call raises
+            self._job.stop()
         return True
 
     def _fail(self, error):
