@@ -1,5 +1,4 @@
 import base64
-import contextlib
 import json
 import logging
 import subprocess
@@ -237,16 +236,13 @@ def test_a_url_that_cannot_work_is_refused_before_any_io(url):
         leaderlib.connect(url)
 
 
-def test_an_api_server_that_has_not_loaded_its_roles_is_an_outage_and_not_a_refusal(server, namespace):
+def test_an_api_server_that_has_not_loaded_its_roles_is_an_outage_and_not_a_refusal(server, namespace, monkeypatch):
     with bare(server.url, namespace) as backend:
+        send = backend._api._send
 
-        def answers():
-            with contextlib.suppress(leaderlib.Unavailable):
-                return backend.read("lock/job", now() + 20) == []
+        def denied(method, path, *arguments):  # the real window, just after a start, is too short to hit at will
+            return send(method, path.replace("my-team", "default").replace("/readyz", "/metrics"), *arguments)
 
-        server.apiserver.kill()
-        server.apiserver.start()
-        try:
-            until(answers, 120)
-        finally:
-            server.wait()
+        monkeypatch.setattr(backend._api, "_send", denied)
+        with pytest.raises(leaderlib.Unavailable, match="not ready yet"):
+            backend.read("lock/job", now() + 20)
