@@ -22,29 +22,25 @@ def draw(events, violations, path):
     victims = {victim for fault in select(events, "fault") for victim in fault.victims}
     lanes = [*setup.duties, *sorted(victims.union(clients))]
     colours = dict(zip(clients, CLIENTS, strict=False))
-    figure = Figure(figsize=(12, 1.6 + 0.3 * len(lanes)), layout="constrained")
+    figure = Figure(figsize=(12, 1.6 + 0.36 * len(lanes)), layout="constrained")
     axes = figure.subplots()
 
-    labelled = []
-
-    def bar(lane, start, end, colour, label=""):
-        start, end = max(start - origin, left), min(end - origin, right)
+    def bar(lane, start, end, colour, label="", row=0, rows=1):
+        start, end, height = max(start - origin, left), min(end - origin, right), 0.8 / rows
+        top = lanes.index(lane) - 0.4 + row * height
         if start < end:
-            axes.broken_barh([(start, end - start)], (lanes.index(lane) - 0.36, 0.72), color=colour, linewidth=0.2)
-            crowded = any(lane == other and start < until for other, until in labelled)
-            if label and not crowded and end - start > len(label) * (right - left) / 170:
-                labelled.append((lane, end))
+            axes.broken_barh([(start, end - start)], (top, height), color=colour, linewidth=0.2)
+            if label and rows < 3 and end - start > len(label) * (right - left) / 170:
                 ink = "white" if colour == FAULTS["kill"] else "black"
-                axes.text((start + end) / 2, lanes.index(lane), label, ha="center", va="center", size=7, color=ink)
+                axes.text((start + end) / 2, top + height / 2, label, ha="center", va="center", size=7, color=ink)
 
     for name, terms in checker.terms(events).items():
         for term in terms:
             bar(checker.duty_of(name), term.start, term.end, colours[term.client])
-    mended = {event.number: event.at for event in select(events, "mended")}
-    for fault in select(events, "fault"):
-        label = fault.fault.removesuffix(" client").removesuffix(" server")
-        for victim in fault.victims:
-            bar(victim, fault.at, mended.get(fault.number, events[-1].at), FAULTS.get(label.split()[0], NETWORK), label)
+    for victim in victims:
+        for start, end, kind, row, rows in _stacked(events, victim):
+            label = kind.removesuffix(" client").removesuffix(" server")
+            bar(victim, start, end, FAULTS.get(label.split()[0], NETWORK), label, row, rows)
     for event in select(events, "fenced"):
         axes.plot(event.at - origin, lanes.index("ledger"), "kx")
     for event in select(events, "healed"):
@@ -64,3 +60,17 @@ def draw(events, violations, path):
     key += [Line2D([], [], color="black", linestyle=":", label="healed")]
     figure.legend(handles=key, loc="outside lower center", ncols=len(key), frameon=False, fontsize=9)
     figure.savefig(path, dpi=90)
+
+
+def _stacked(events, victim):
+    """A victim's faults as start, end, kind, row and number of rows, so that none hides another."""
+    mended = {event.number: event.at for event in select(events, "mended")}
+    piles = []
+    for fault in select(events, "fault"):
+        if victim in fault.victims:
+            taken = {row for _, end, _, row in piles[-1] if end > fault.at} if piles else set()
+            if not taken:
+                piles.append([])
+            row = min(set(range(len(taken) + 1)) - taken)
+            piles[-1].append((fault.at, mended.get(fault.number, events[-1].at), fault.fault, row))
+    return [(*span, 1 + max(row for *_, row in pile)) for pile in piles for span in pile]
