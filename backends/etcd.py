@@ -15,6 +15,7 @@ from leaderlib.contract import Backend, Claim, Finding, Grant, Record, SessionGo
 from leaderlib.errors import ConfigError, Unavailable
 from leaderlib.url import Url
 
+from .transport.batches import Batches
 from .transport.http import HttpClient, header, tls_from
 from .transport.http_connection import Reply
 from .transport.streams import CONNECT_TIMEOUT, SILENCE, Stream, Streams
@@ -24,14 +25,15 @@ from .transport.turns import Turns
 _NEEDS_LEADER = "Grpc-Metadata-hasleader: true\r\n"
 _OPERATIONS = 64  # in one transaction; etcd allows 128 by default
 _RECENT_TERMS = 8  # in which `close` looks for the lease of another process
+_BATCHED_BYTES = 16_000  # so that a full batch stays under the 1.5 MiB of a request
 _STALE_LOGIN = ("invalid auth token", "revision of auth store is old", "user name is empty")
 
 # The transactions are text because encoding them shows in the time of an uncontended lock. Only base64 and digits go
 # into them. A comparison with nothing but a key says that its version is 0: it is absent.
-_PUT = '"success":[{"request_put":{"key":"%s","value":"%s","lease":"%s"}}]'
-_CLAIM_OR_READ = '{"compare":[{"key":"%s"}],' + _PUT + ',"failure":[{"request_range":{"key":"%s"}}]}'
-_CLAIM_UNLESS = '{"compare":[{"key":"%s"},{"key":"%s"}],' + _PUT + "}"  # seldom lost, and a branch takes time to parse
-_RELEASE = '{"compare":[%s],"success":[{"request_delete_range":{"key":"%s"}}]}'
+_ABSENT = '{"key":"%s"}'
+_PUT = '{"request_put":{"key":"%s","value":"%s","lease":"%s"}}'
+_DELETE = '{"request_delete_range":{"key":"%s"}}'
+_CLAIM_OR_READ = '{"compare":[' + _ABSENT + '],"success":[' + _PUT + '],"failure":[{"request_range":{"key":"%s"}}]}'
 _STORE = '{"compare":[%s],"success":[{"request_put":{"key":"%s","value":"%s"}}]}'
 _VALUE_IS = '{"key":"%s","target":"VALUE","value":"%s"%s}'
 
@@ -158,11 +160,12 @@ class EtcdBackend(Backend):
         key = _encode(self._path(claim))
         value = _encode(claim.data)
         lease = self._lease(claim.session)
-        if unless and not claim.shared:
-            body = _CLAIM_UNLESS % (key, _encode(f"/{self.namespace}/{unless}/claim"), key, value, lease.id)
+        if unless and not claim.shared:  # seldom lost, and a branch takes time to parse
+            free = f"{_ABSENT % key},{_ABSENT % _encode(f'/{self.namespace}/{unless}/claim')}"
+            outcome = self._write(key, free, _PUT % (key, value, lease.id), deadline) or {}
         else:
             body = _CLAIM_OR_READ % (key, key, value, lease.id, key)
-        outcome = json.loads(self._post("kv/txn", body, deadline, once=True))
+            outcome = json.loads(self._post("kv/txn", body, deadline, once=True))
         if outcome.get("succeeded") and lease == self._lease(claim.session):
             return Record(claim.id, int(outcome["header"]["revision"]), claim.data)
         if "responses" in outcome and not outcome.get("succeeded"):
@@ -175,7 +178,19 @@ class EtcdBackend(Backend):
 
     def release(self, claim: Claim, deadline: float) -> None:
         key = _encode(self._path(claim))
-        self._post("kv/txn", _RELEASE % (_stands(key, claim), key), deadline)
+        self._write(key, _stands(key, claim), _DELETE % key, deadline)
+
+    def _write(self, key: str, condition: str, operation: str, deadline: float) -> Any:
+        if len(condition) + len(operation) > _BATCHED_BYTES:
+            return self._transact([(condition, operation)], deadline)
+        return self._batches.write(key, (condition, operation), deadline)
+
+    def _transact(self, writes: list[tuple[str, str]], deadline: float) -> Any:
+        """The outcome if every condition held, and so every operation was applied. Else None."""
+        conditions, operations = map(",".join, zip(*writes, strict=True))
+        body = f'{{"compare":[{conditions}],"success":[{operations}]}}'
+        outcome = json.loads(self._post("kv/txn", body, deadline, once=True))
+        return outcome if outcome.get("succeeded") else None
 
     def read(self, key: str, deadline: float) -> list[Record]:
         return _records(self._call("kv/range", _prefix(f"/{self.namespace}/{key}/claim"), deadline))
@@ -218,6 +233,7 @@ class EtcdBackend(Backend):
         self._http.forked()
         self._streams = Streams(self._follow)
         self._logging_in = Turns(1, self._http.name)
+        self._batches = Batches(self._transact)
         self._later_leases: dict[str, _Lease] = {}
 
     def _path(self, claim: Claim) -> str:

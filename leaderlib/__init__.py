@@ -4,6 +4,7 @@ A lease cannot stop a paused process from writing after it has lost the name. On
 pass `lease.token` to it. See `leaderlib.fencing`.
 """
 
+from leaderlib import fencing
 from leaderlib.contract import Backend
 from leaderlib.coordinator import Coordinator, connect, singleton
 from leaderlib.core.block import current_lease
@@ -45,5 +46,6 @@ __all__ = [
     "connect",
     "current_lease",
     "current_run",
+    "fencing",
     "singleton",
 ]

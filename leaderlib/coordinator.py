@@ -27,7 +27,7 @@ from leaderlib.partitions import Follow, Partitions
 from leaderlib.records import Holder
 from leaderlib.scheduled import Schedule
 from leaderlib.schemes import backend_for
-from leaderlib.singletons import Singleton
+from leaderlib.singletons import Singleton, check_flag
 from leaderlib.slots import Slots
 from leaderlib.url import Url
 
@@ -170,7 +170,9 @@ def connect(
     if url is None and not (url := os.environ.get("LEADERLIB_URL", "").strip()):
         raise ConfigError("no service is named: pass a URL such as redis://localhost:6379, or set LEADERLIB_URL")
     if not isinstance(url, str | Backend):
-        raise ConfigError(f"the service must be a URL or a Backend, not {type(url).__name__}")
+        raise ConfigError(
+            f"the service must be a URL, or a Backend such as RedisBackend(client), not {type(url).__name__}"
+        )
     backend, options = url, {}
     if isinstance(backend, str):
         parsed = Url(backend)
@@ -180,6 +182,7 @@ def connect(
     try:
         lifetime = _agreed("ttl", ttl, options, DEFAULT_TTL, partial(seconds, what="ttl", least=0.1, most=86_400))
         space = _agreed("namespace", namespace, options, DEFAULT_NAMESPACE, _namespace)
+        check_flag(fast_failover, "fast_failover")
         timeout = seconds(connect_timeout, "connect_timeout", least=0.01)
         if identity is not None and not records.check_text(identity, "identity", records.MAX_NAME_BYTES):
             raise ValueError("identity must not be empty")

@@ -193,7 +193,13 @@ class Elector:
 
     async def arun(self, work: Callable[[Lease], Awaitable[T]]) -> T | None:
         """Like `run`. A lost lease cancels `work`, and the campaign goes on."""
-        return await self._begin(self._engine().loop_driver, work, cancel=True)
+
+        async def lead(lease: Lease) -> T:
+            if not isinstance(steps := work(lease), Awaitable):
+                raise TypeError("arun takes a coroutine function: for a plain one, use run or start")
+            return await steps
+
+        return await self._begin(self._engine().loop_driver, lead, cancel=True)
 
     def start(self, on_elected: Callback | None = None, on_lost: Callback | None = None) -> None:
         """Campaign in the background. The callbacks strictly alternate, on threads of their own.

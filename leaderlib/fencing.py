@@ -155,6 +155,8 @@ class FileFence:
     def write(self, data: bytes | str, token: int) -> None:
         """Replace the file with `data` (text as UTF-8), atomically and durably, or raise StaleToken."""
         _check_token(token)
+        if not isinstance(data, str | bytes | bytearray | memoryview):
+            raise TypeError(f"the data must be bytes or str, not {type(data).__name__}")
         content = data.encode() if isinstance(data, str) else memoryview(data)
         self._folder.mkdir(exist_ok=True)
         self._entries(token)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
@@ -13,7 +14,7 @@ from leaderlib.core.hold import Hold
 from leaderlib.errors import Busy
 from leaderlib.history import Run
 from leaderlib.scheduled import Body, Schedule, reset
-from leaderlib.singletons import Skipped, finished, is_coroutine_function, skip
+from leaderlib.singletons import Skipped, check_call, finished, is_coroutine_function, skip
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -36,6 +37,9 @@ class Job(Protocol[P, R_co]):
     def reset(self) -> None:
         """Forget the history, once no run is under way. The current slot may then run again."""
 
+    def __get__(self, instance: object, owner: type | None = None, /) -> Job[..., R_co]:
+        """As a method. Its `serve` is not bound: pass it the instance."""
+
     async def aserve(self, *arguments: P.args, **keywords: P.kwargs) -> None: ...
     async def astop(self) -> None: ...
     async def alast_run(self) -> Run | None: ...
@@ -52,7 +56,13 @@ class JobDecorator(Protocol):
 
 
 def job(schedule: Schedule, function: Callable[..., Any]) -> Any:
+    from inspect import signature
+
     steps = _Steps(schedule, function)
+    if re.search(r"\{\w", schedule.name) and any(
+        f"{{{each}" in schedule.name for each in signature(function).parameters
+    ):
+        raise ValueError(f"the name {schedule.name!r} is not a template, as a singleton's is: make a job for each name")
 
     def blocking(method: Callable[..., Coroutine[Any, Any, R]]) -> Callable[..., R]:
         return lambda *arguments, **keywords: run(method(THREAD, *arguments, **keywords))
@@ -104,9 +114,7 @@ class _Steps:
         return skip(self._schedule.engine(), self._schedule.name, started, reason)
 
     async def serve(self, driver: Driver, /, *arguments: Any, **keywords: Any) -> None:
-        from inspect import signature
-
-        signature(self._function).bind(*arguments, **keywords)  # a TypeError now, and not at each attempt
+        check_call(self._function, *arguments, **keywords)
         await self._schedule.serve(driver, self._body(driver, arguments, keywords), cancel=self.is_async)
 
     async def stop(self, driver: Driver) -> None:

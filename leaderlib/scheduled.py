@@ -97,6 +97,8 @@ class Schedule:
         if error := self._clock_error(last, TOO_FAR_AHEAD):
             raise error
         if not self._pending(last, [slot]):
+            if last and last.outcome == "failed":
+                log.warning("the job %r has failed all %d attempts for %s", self.name, last.attempt, last.slot)
             return SKIPPED
         steps = partial(self._run, driver, lambda _: [slot], body)
         return await under_lock(engine, driver, self.name, Terms(timeout), steps, stop=stop, cancel=cancel)
@@ -165,8 +167,9 @@ class Schedule:
             await driver.sleep(min(period.total_seconds() / 4, 1), campaign)  # a peer gets the next attempt
 
     def _log_failure(self, error: Exception) -> None:
-        if not isinstance(error, _Logged):
-            log.error("the job %r failed: %s", self.name, error, exc_info=not isinstance(error, Failure))
+        if not isinstance(error, _Logged) and (this := history.current_run()):
+            text = f"attempt {this.attempt} of {self.attempts} for {this.slot}"
+            log.error("the job %r failed in %s: %s", self.name, text, error, exc_info=not isinstance(error, Failure))
 
     async def _is_ahead_of_peers(self, campaign: Campaign, driver: Driver, presence: Hold) -> bool:
         """Whether slots that look missed are only not yet due for peers whose clocks are behind this one."""

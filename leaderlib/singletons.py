@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import re
@@ -91,6 +92,9 @@ class Singleton:
         timeout: Duration | None = None,
         max_hold: Duration | None = None,
     ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+        check_flag(wait, "wait")
+        if name is not None and not callable(name):
+            key_of(name)
         if timeout is not None and not wait:
             raise ValueError("timeout bounds the wait for another holder: pass wait=True with it")
         terms = terms_of(timeout if wait else 0, max_hold)
@@ -145,11 +149,25 @@ def is_coroutine_function(function: Callable[..., object]) -> bool:
     import inspect
 
     if not callable(function):
-        raise TypeError(f"expected a function, not {type(function).__name__}; put @classmethod above this decorator")
+        hint = ": put @classmethod above this decorator" * isinstance(function, classmethod)
+        raise TypeError(f"expected a function, not {type(function).__name__}{hint}")
     inner = inspect.unwrap(function)
     if any(inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each) for each in (function, inner)):
         raise TypeError("a generator would run after its lease was released: use `with coordinator.lock()` inside it")
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def check_call(function: Callable[..., object], /, *arguments: object, **keywords: object) -> None:
+    """Raises now the TypeError that a loop would otherwise log and retry for ever."""
+    import inspect
+
+    with contextlib.suppress(ValueError):  # it has no signature to check
+        inspect.signature(function, follow_wrapped=False).bind(*arguments, **keywords)
+
+
+def check_flag(value: object, what: str) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{what} must be True or False, not {type(value).__name__}")
 
 
 def finished(result: R) -> R:
@@ -176,7 +194,6 @@ def _template(name: str | None, function: Callable[..., object]) -> Callable[...
     if name is None:
         default = _qualified_name(function)
         return lambda *_, **__: default
-    key_of(name)
     try:
         fields = [field for _, field, _, _ in string.Formatter().parse(name) if field is not None]
     except ValueError as error:

@@ -37,7 +37,7 @@ def _zone(name: str | tzinfo) -> tzinfo:
     typed = "_".join(name.lower().split())
     if typed in zones:
         return ZoneInfo(zones[typed])
-    hint = "".join(f"; did you mean {zones[near]!r}?" for near in get_close_matches(typed, zones, n=1))
+    hint = "".join(f"; did you mean {zones[near]!r}?" for near in get_close_matches(typed, zones, n=1, cutoff=0.8))
     raise ValueError(f"unknown timezone {name!r}: use a name such as 'Asia/Seoul'{hint}")
 
 

@@ -33,7 +33,7 @@ def recipe(kind):
 @pytest.fixture(scope="module")
 def redis_url():
     with service_class("redis")() as redis:
-        yield redis.url
+        yield redis.address
 
 
 @pytest.fixture(autouse=True)
@@ -55,6 +55,14 @@ def test_a_python_example_runs(name):
     result = subprocess.run([sys.executable, "-c", blocks("python")[name]], capture_output=True, text=True, timeout=60)
     assert result.returncode == 0, result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_the_readmes_example_leads_until_it_is_stopped(children):
+    (code,) = blocks('python title="app.py"').values()
+    program = children(Child([sys.executable, "-u", "-c", code]))
+    assert [program.line().split(",")[0] for _ in range(2)] == ["charging", "dispatching"]
+    program.signal(signal.SIGTERM)
+    assert (program.wait(), program.errors) == (-signal.SIGTERM, "")
 
 
 def test_the_shell_example_runs():
@@ -83,7 +91,7 @@ def test_two_celery_beats_run_each_slot_once(children, redis_url):
     Path("tasks.py").write_text(recipe('python title="tasks.py"'))
     for name in "ab":
         command = f"celery -A tasks worker --beat --schedule {name} --concurrency 1 --hostname {name} --without-mingle"
-        children(Child(command.split(), CELERY_BROKER_URL=redis_url.partition("?")[0]))
+        children(Child(command.split(), CELERY_BROKER_URL=redis_url))
     slots = until(lambda: len(lines("reports.log")) >= 3 and lines("reports.log"), 90)
     assert len(slots) == len(set(slots))
 

@@ -38,6 +38,7 @@ def acknowledged(link: Link, command: Command, probe: Command, replicas: int, de
 
 def not_yet(link: Link) -> NotYet:
     reason = f"{link.server} has just started or been promoted, and may have forgotten a holder"
+    reason += " (in development, add ?restart_guard=false)"
     return NotYet(reason, max(link.guarded_until - now(), 0))
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import importlib
+import io
 import logging
 import os
 import signal
 import sys
 
 from leaderlib.cli.arguments import parse
-from leaderlib.cli.exits import BAD_CONFIGURATION, HELD, LEASE_LOST, UNAVAILABLE, complain, die_of
+from leaderlib.cli.exits import BAD_CONFIGURATION, HELD, LEASE_LOST, SYSTEM_ERROR, UNAVAILABLE, complain, die_of
 from leaderlib.errors import Busy, ConfigError, LeaseLost, Unavailable
 
 _STATUSES: dict[type[Exception], int] = {
@@ -28,10 +29,12 @@ def main() -> int:
         options.url = hidden
     elif options.url and ("@" in options.url or any(word in options.url.lower() for word in ("token", "password"))):
         _restart_without(options.url)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="leaderlib: %(message)s", handlers=[_own_messages()])
     try:
         status: int = importlib.import_module(f"{__name__}.{options.subcommand}").main(options)
-        sys.stdout.flush()
+        print(end="", flush=True)
     except tuple(_STATUSES) as error:
         complain(str(error))
         return next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
@@ -39,6 +42,9 @@ def main() -> int:
         return die_of(signal.SIGINT)
     except BrokenPipeError:
         return die_of(signal.SIGPIPE)
+    except OSError as error:
+        complain(str(error))
+        return SYSTEM_ERROR
     return status
 
 

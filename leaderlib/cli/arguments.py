@@ -3,30 +3,39 @@
 from __future__ import annotations
 
 import argparse
+import os
+import textwrap
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 
 import leaderlib
 
 _OVERVIEW = """\
-Leader election and distributed locks on etcd, ZooKeeper, Consul, Redis, PostgreSQL, Kubernetes or SQLite.
+Leader election and distributed locks on etcd, ZooKeeper, Consul, Redis,
+PostgreSQL, Kubernetes or SQLite.
 
-  leaderlib demo                               see a failover, with nothing to set up
-  export LEADERLIB_URL=redis://localhost:6379
-  leaderlib doctor                             is this service fit for locks?
-  leaderlib run backup -- ./backup.sh          on one server at a time
+  leaderlib demo                         see a failover, with nothing to set up
+  export LEADERLIB_URL=redis://localhost
+  leaderlib doctor                       is this service fit for locks?
+  leaderlib run backup -- ./backup.sh    on one server at a time
 """
 _RUN = """\
 examples:
-  leaderlib run backup -- ./backup.sh                        give up at once if another has it
-  leaderlib run api --wait -- ./server                       be a hot standby
-  leaderlib run settle --cron '0 0 * * *' -- ./settle        stay up, and run once a night in the fleet
-  leaderlib run settle --cron '0 0 * * *' --once -- ./settle the same, from each server's crontab
+  give up at once if another server has it:
+    leaderlib run backup -- ./backup.sh
+  be a hot standby:
+    leaderlib run api --wait -- ./server
+  stay up, and run once a night in the whole fleet:
+    leaderlib run settle --cron '0 0 * * *' -- ./settle
+  the same, from a line in each server's crontab:
+    leaderlib run settle --cron '0 0 * * *' --once -- ./settle
 
-The command gets LEADERLIB_FENCING_TOKEN and LEADERLIB_NAME, and under a schedule LEADERLIB_SLOT and
-LEADERLIB_ATTEMPT. If the lease is lost it gets SIGTERM, then SIGKILL. Nothing that it starts outlives the lease.
+The command gets LEADERLIB_FENCING_TOKEN and LEADERLIB_NAME, and under a
+schedule LEADERLIB_SLOT and LEADERLIB_ATTEMPT. If the lease is lost it gets
+SIGTERM, then SIGKILL. Nothing that it starts outlives the lease.
 
-exit status: the command's own, or 0 if the slot was already done, or
-  69 service unavailable    75 held by another    76 lease lost    78 bad configuration
+exit status: the command's own; 0 if the slot is done or out of attempts; or
+  69 service unavailable   75 held by another
+  76 lease lost            78 bad configuration
 """
 
 
@@ -39,7 +48,7 @@ def parse(words: list[str]) -> Namespace:
         group = to.add_argument_group("the service")
         for flag, text in {
             "--url": "such as etcd://a:2379,b:2379 (default: $LEADERLIB_URL)",
-            "--ttl": "the longest that a dead holder blocks the others: 30, 30s, 5m (default: 15)",
+            "--ttl": "the longest that a dead holder blocks the others: 30, 30s, 5m (default: 15; 3 in the demo)",
             "--namespace": "keeps applications apart (default: leaderlib)",
             "--identity": "how others see this process (default: host:pid)",
         }.items():
@@ -49,7 +58,7 @@ def parse(words: list[str]) -> Namespace:
         sub = commands.add_parser(
             name,
             help=summary,
-            description=summary,
+            description=textwrap.fill(summary, 78),
             usage=details.get("usage"),
             epilog=details.get("epilog"),
             formatter_class=RawDescriptionHelpFormatter,
@@ -85,17 +94,20 @@ def parse(words: list[str]) -> Namespace:
     command("doctor", "try the service for reach, rights, granted TTL and unsafe settings", json=True)
 
     end = words.index("--") if "--" in words else len(words)
-    head, _ = parser.parse_known_args(words[:end]) if "run" in words[:end] else (None, None)
+    head, unknown = parser.parse_known_args(words[:end]) if "run" in words[:end] else (None, [])
     if not head or head.subcommand != "run":
         return parser.parse_args(words or ["--help"])
     if not words[end + 1 :]:
         run.error("put the command after --, as in: leaderlib run backup -- ./backup.sh")
-    options = parser.parse_args(words[:end])
-    options.command = words[end + 1 :]
-    return options
+    if unknown:
+        run.error(f"unrecognized arguments: {unknown[0].partition('=')[0]}")
+    head.command = words[end + 1 :]
+    return head
 
 
 def connect(options: Namespace, *, fast_failover: bool = False) -> leaderlib.Coordinator:
+    if (options.url or os.environ.get("LEADERLIB_URL", "")).strip().lower().startswith("memory:"):
+        raise leaderlib.ConfigError("memory:// lives inside one process: for one machine, use sqlite:///locks.db")
     return leaderlib.connect(
         options.url,
         ttl=options.ttl,

@@ -20,7 +20,7 @@ from typing import Any
 from leaderlib.cli.arguments import connect
 from leaderlib.cli.timeline import Timeline
 from leaderlib.clock import now
-from leaderlib.errors import ConfigError, Unavailable
+from leaderlib.errors import Unavailable
 
 SERVERS = ("amber", "birch", "cedar")
 Message = dict[str, Any]
@@ -29,8 +29,6 @@ Message = dict[str, Any]
 def main(options: Namespace) -> int:
     with tempfile.TemporaryDirectory(prefix="leaderlib-demo-") as folder, contextlib.ExitStack() as stack:
         options.url = options.url or os.environ.get("LEADERLIB_URL") or f"sqlite:///{folder}/locks.db"
-        if options.url.strip().lower().startswith("memory:"):
-            raise ConfigError("memory:// lives inside one process, and the demo has three: leave --url out")
         if options.ttl is None and "ttl=" not in options.url.lower():
             options.ttl = 3
         name = f"demo/settlement-{os.urandom(4).hex()}"

@@ -71,11 +71,12 @@ def _show(report: Report) -> None:
             show(title, fields.split(), ([", ".join(c) if isinstance(c, tuple) else c for c in row] for row in cells))
 
     table("Holders", "name identity token value", report["holders"])
-    table("Scheduled jobs", "name slot outcome attempt runner token", report["jobs"])
+    table("Scheduled jobs", "name slot outcome attempt runner", report["jobs"])
     for group in report["groups"]:
         table(f"Group {group['name']}", "identity token value", group["members"])
     for each in report["partitions"]:
         members = ", ".join(each["members"]) or "none"
         title = f"controller {each['controller'] or 'none'}, epoch {each['epoch']}, members {members}"
         print(printable(f"Partitions {each['name']}: {title}"))
-        table("", "number leader replicas in_sync", each["assignment"])
+        replicated = any(len(placement["replicas"]) > 1 for placement in each["assignment"])
+        table("", "number leader" + " replicas in_sync" * replicated, each["assignment"])

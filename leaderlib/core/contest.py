@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
@@ -101,7 +102,7 @@ class Contest:
     async def _sit_out(self, delay: NotYet) -> None:
         """Whatever the timeout: Busy must always mean that another has the job."""
         if not self._delayed_until:
-            log.warning("waiting for %r: %s", self.hold.name, delay)
+            log.warning("waiting%s for %r: %s", f" {delay.seconds:.0f} s" * (delay.seconds > 1), self.hold.name, delay)
         await self.driver.sleep(min(delay.seconds, 1), self.hold, self.engine.closing)
         self._delayed_until = now()
         self._check_stop()
@@ -142,9 +143,11 @@ class Contest:
             return False
         stake = session.stakes.get(self.holder.id) if session and self.holder else None
         other = stake.hold if stake else self.engine.lines.first(hold.key)
-        if not other or not other.granted_at or other.freed:  # a freed one leaves the line without this thread
+        if not other or not other.granted_at or other.freed or other.thread != hold.thread:
             return False
-        return other.thread == hold.thread and bool(other.task or not other.in_block)
+        # A block that a pool's thread has entered may be left on another, so only a loop's thread is sure to be stuck.
+        asyncio = sys.modules.get("asyncio")
+        return not other.in_block or bool(asyncio and asyncio._get_running_loop())
 
     def time_left(self) -> float:
         return self.hold.started_at + self.terms.timeout - now()

@@ -14,7 +14,7 @@ from leaderlib.errors import Unavailable
 from leaderlib.partitions.assignment import Assignment, parse
 from leaderlib.partitions.layout import Layout
 from leaderlib.partitions.partition import Partition
-from leaderlib.singletons import is_coroutine_function
+from leaderlib.singletons import check_call, is_coroutine_function
 
 __all__ = ["Assignment", "Follow", "Lead", "Partition", "Partitions"]
 
@@ -38,6 +38,7 @@ class Partitions:
         self._layout = Layout(name, count, replicas, min_in_sync)
         if follow is not None:
             is_coroutine_function(follow)
+            check_call(follow, "partition")
             if replicas == 1:
                 raise ValueError("follow needs replicas of 2 or more: with 1 there are no followers")
         self._engine = engine
@@ -90,6 +91,7 @@ class Partitions:
         from leaderlib.partitions.member import Member
 
         is_coroutine_function(lead)
+        check_call(lead, "partition", "lease")
         if self._layout.replicas > 1 and not self._follow:
             raise ValueError("replicas need follow=, which keeps a copy up to date and reports when it is in sync")
         if self._campaign and self._campaign.running:

@@ -72,6 +72,7 @@ def test_the_exit_status_says_why_the_command_did_not_run(cli, connect):
             cli("run", "job", "--timeout", "0.1s", "--", "true"): (75, "waited 0.1 s"),
             cli("run", "job", "--", "true", url="etcd://127.0.0.1:1"): (69, "cannot reach etcd"),
             cli("run", "job", "--", "true", url="nonsense"): (78, "scheme://host"),
+            cli("run", "job", "--", "true", url="memory://"): (78, "inside one process"),
             cli("run", "job", "--cron", "nightly", "--", "true"): (78, "bad cron"),
             cli("run", "job", "--once", "--", "true"): (78, "add --cron or --every"),
             cli("run", "job", "--", "no-such-program"): (127, "not found"),

@@ -34,6 +34,7 @@ from leaderlib.url import Url
         ("memory://", {"namespace": " "}, "namespace must not be empty"),
         ("memory://", {"identity": 7}, "identity must be a str"),
         ("memory://", {"connect_timeout": -1}, "connect_timeout"),
+        ("memory://", {"fast_failover": "false"}, "True or False"),
         (MemoryBackend(), {"fast_failover": True}, "needs a URL"),
     ],
 )
@@ -90,6 +91,9 @@ def test_a_duration_works_as_people_type_it(ttl):
         (lambda c: c.scheduled("a", cron="0 0 31 2 *"), ValueError, "bad cron"),
         (lambda c: c.scheduled("a", every=1, timezone="Asia/Soul"), ValueError, "did you mean 'Asia/Seoul'"),
         (lambda c: c.scheduled("a", every=1, attempts=0), ValueError, "attempts"),
+        (lambda c: c.scheduled("a/{tenant}", every=1)(lambda tenant: 0), ValueError, "not a template"),
+        (lambda c: c.scheduled("a", every=1)(lambda tenant: 0).serve(), TypeError, "tenant"),
+        (lambda c: c.partitions("a", count=1).run(lambda lease: 0), TypeError, "too many"),
         (lambda c: c.partitions("a", count=0), ValueError, "count"),
         (lambda c: c.partitions("a", count=1, min_in_sync=2), ValueError, "min_in_sync"),
         (lambda c: c.partitions("a", count=1, replicas=2).run(print), ValueError, "follow"),

@@ -286,6 +286,9 @@ def test_a_thread_cannot_wait_for_a_name_that_it_leads_or_that_a_task_on_its_loo
         async with coordinator.lock("job"):
             contextvars.Context().run(wait)
 
+        with coordinator.lock("job"):  # the `async` is forgotten
+            contextvars.Context().run(wait)
+
     asyncio.run(main())
     coordinator.elector("job").acquire()
     wait()

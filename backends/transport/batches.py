@@ -1,0 +1,74 @@
+"""Writes that threads make at the same moment share one request, which costs a server little more than one does."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from leaderlib.clock import now, time_left
+from leaderlib.errors import Unavailable
+
+Write = TypeVar("Write")
+Result = TypeVar("Result")
+
+MOST = 32
+GATHERING = 0.002
+"""The longest that a write waits for the request before it. Over a slow link, requests overlap instead."""
+
+
+class _Batch(Generic[Write, Result]):
+    def __init__(self) -> None:
+        self.writes: dict[str, Write] = {}
+        self.open_until = now() + GATHERING  # by the clock, so that an interrupted sender blocks nobody for long
+        self.results: list[Result | None] = []
+        self.failure = "the service did not answer in time"
+        self.under_way = threading.Lock()
+        self.under_way.acquire()
+
+    def wait(self, seconds: float) -> None:
+        if self.under_way.acquire(timeout=seconds):
+            self.under_way.release()
+
+
+class Batches(Generic[Write, Result]):
+    """`send(writes, deadline)` applies all of the writes and returns a result, or applies none and returns None."""
+
+    def __init__(self, send: Callable[[list[Write], float], Result | None]) -> None:
+        self._send = send
+        self._lock = threading.Lock()
+        self._latest: _Batch[Write, Result] | None = None
+
+    def write(self, key: str, write: Write, deadline: float) -> Result | None:
+        """As `send` for this write alone. A lone thread sends at once."""
+        with self._lock:
+            batch = before = self._latest
+            if not batch or now() >= batch.open_until or key in batch.writes or len(batch.writes) == MOST:
+                batch = self._latest = _Batch()
+            batch.writes[key] = write
+        if batch is before:
+            batch.wait(time_left(deadline))
+        else:
+            self._dispatch(batch, before, deadline)
+        if not batch.results:
+            raise Unavailable(batch.failure)
+        if batch.results[0] is None and len(batch.writes) > 1:  # one of them was refused, and perhaps not this
+            return self._send([write], deadline)
+        return batch.results[0]
+
+    def _dispatch(self, batch: _Batch[Write, Result], before: _Batch[Write, Result] | None, deadline: float) -> None:
+        try:
+            if before and not before.results:
+                before.wait(GATHERING)
+            with self._lock:
+                batch.open_until = 0
+            batch.results.append(self._send(list(batch.writes.values()), deadline))
+        except Unavailable as error:
+            batch.failure = str(error)
+            raise
+        except Exception:
+            if len(batch.writes) == 1:
+                raise
+            batch.results.append(None)
+        finally:
+            batch.under_way.release()
