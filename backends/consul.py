@@ -193,7 +193,7 @@ class ConsulBackend(Backend):
     def _follow(self, stream: Stream) -> None:
         match stream.topic.split("/") if stream.topic else ():
             case kind, name, id:
-                for reply in self._changes(stream, f"{self.namespace}/{kind}/{name}/claim/{id}?keys"):
+                for reply in self._changes(stream, f"{self.namespace}/{kind}/{name}/claim/{id}?keys", queued=True):
                     stream.in_place()
                     if reply.status == 404:  # gone for good, and a query for it would block for nothing
                         stream.lingers = False
@@ -219,15 +219,18 @@ class ConsulBackend(Backend):
             before = after
             stream.ended.wait(min(1, len(entries) / 10_000 + len(vacant) / 200))  # caps the cost in a busy namespace
 
-    def _changes(self, stream: Stream, query: str) -> Iterator[Reply]:
-        """The reply to a query now, and after each change."""
+    def _changes(self, stream: Stream, query: str, *, queued: bool = False) -> Iterator[Reply]:
+        """The reply to a query now, and after each change.
+
+        A waiter that is `queued` behind another makes do with this one connection, so that a hundred fit on a host.
+        """
         index, wait = 0, 1
         while stream.wakes:
             # An agent counts an abandoned query against its 200 connections until the query ends. So waits start
             # short and run out, and only a watch that has lasted gets a long one that may be abandoned.
             stream.lingers = wait == 1
             deadline = now() + CONNECT_TIMEOUT
-            with self._http.stream(deadline, pooled=True) as connection, stream.over(connection):
+            with self._http.stream(deadline, pooled=True, frugal=queued) as connection, stream.over(connection):
                 path = f"/v1/kv/{_quote(query)}&index={index}&wait={wait}s"
                 connection.send("GET", path, self._headers, "", deadline)
                 reply = connection.reply(deadline + wait * 17 / 16)  # Consul adds up to a sixteenth

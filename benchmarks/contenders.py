@@ -64,7 +64,7 @@ def python_redis_lock(url):
     import redis
     import redis_lock
 
-    client = redis.Redis(*addresses(url)[0])
+    client = redis.Redis(*addresses(url)[0], socket_timeout=None)  # or its BLPOP raises after 5 s
     return lambda name: redis_lock.Lock(client, name, expire=TTL, auto_renewal=True)
 
 
@@ -144,7 +144,7 @@ def consul_recipe(url):
 
 
 def floor(url):
-    """No lock at all: a write and a delete, by the cheapest way that Python has to the service."""
+    """No lock at all: a write and a delete, on a bare socket, or through kazoo on ZooKeeper."""
     local = threading.local()
 
     def exchange(request):
@@ -189,6 +189,7 @@ CONTENDERS = {
     "leaderlib, fast_failover": ours_guarded,
     "leaderlib, elector": ours_elector,
     "redis-py": redis_py,
+    "redis-py with hiredis": redis_py,
     "redis-py asyncio": redis_py_async,
     "python-redis-lock": python_redis_lock,
     "pottery": pottery_redlock,
@@ -200,7 +201,7 @@ CONTENDERS = {
 }
 
 PEERS = {
-    "redis": ["redis-py", "tooz", "python-redis-lock"],
+    "redis": ["redis-py", "redis-py with hiredis", "tooz", "python-redis-lock"],
     "etcd": ["python-etcd3", "tooz"],
     "zookeeper": ["kazoo"],
     "consul": ["Consul's recipe"],

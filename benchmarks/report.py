@@ -26,12 +26,11 @@ def row(result):
     cells = []
     for name, theirs in others:
         better = (lambda a, b: a / b) if result.unit == "pairs/s" else (lambda a, b: b / a)
-        cell = f"{name} {number(median(theirs))}: **{number(better(median(ours), median(theirs)))}x**"
-        if len(theirs) == len(ours) > 1:
-            ratios = sorted(map(better, ours, theirs))
-            trim = len(ratios) // 4
-            cell += f" ({number(ratios[trim])} to {number(ratios[-1 - trim])})"
-        cells.append(cell)
+        paired = len(theirs) == len(ours)
+        ratios = sorted(map(better, ours, theirs)) if paired else [better(median(ours), median(theirs))]
+        trim = len(ratios) // 4
+        spread = f" ({number(ratios[trim])} to {number(ratios[-1 - trim])})" * (len(ratios) > 1)
+        cells.append(f"{name} {number(median(theirs))}: **{number(median(ratios))}x**{spread}")
     return f"| {result.work} | {number(median(ours))} {result.unit} | {'; '.join(cells)} |"
 
 

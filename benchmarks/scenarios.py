@@ -14,7 +14,7 @@ from tests.children import Child
 from tests.servers.base import program
 from tests.waiting import in_thread, until
 
-ROUNDS = 5
+ROUNDS = 7
 MAIN = ("redis", "etcd", "zookeeper", "consul")
 EVERY = (*MAIN, "sqlite", "postgresql", "kubernetes", "sentinel", "cluster", "redlock")
 SCENARIOS = {}
@@ -67,16 +67,16 @@ def uncontended(service, name, scale):
     with workers([*names, "leaderlib, elector"], service.url) as (*started, elector):
         for worker in started:  # a JVM needs some thousands of requests to reach its speed
             worker.call("pairs", 4 if name == "zookeeper" else 0.1)
-        yield Result("uncontended", "pairs/s", alternate(calls(names, started, "pairs", 0.6)))
+        yield Result("uncontended", "pairs/s", alternate(calls(names, started, "pairs", 0.4)))
         if name not in MAIN:
             return
-        yield Result("uncontended, fresh names", "pairs/s", alternate(calls(names, started, "pairs", 0.4, fresh=True)))
-        best = calls(names[1:2], started[1:2], "pairs", 0.4)
-        decorator = calls(names[:1], started[:1], "pairs", 0.4, decorator=True)
+        yield Result("uncontended, fresh names", "pairs/s", alternate(calls(names, started, "pairs", 0.25, fresh=True)))
+        best = calls(names[1:2], started[1:2], "pairs", 0.25)
+        decorator = calls(names[:1], started[:1], "pairs", 0.25, decorator=True)
         yield Result("uncontended, decorator", "pairs/s", alternate(decorator | best))
-        yield Result("uncontended, elector", "pairs/s", alternate(calls(names[:1], [elector], "pairs", 0.4) | best))
-        runs = calls(names, started, "pairs", 0.6, threads=16 * scale)
-        runs |= calls(["leaderlib on one thread"], started[:1], "pairs", 0.6)
+        yield Result("uncontended, elector", "pairs/s", alternate(calls(names[:1], [elector], "pairs", 0.25) | best))
+        runs = calls(names, started, "pairs", 0.4, threads=16 * scale)
+        runs |= calls(["leaderlib on one thread"], started[:1], "pairs", 0.4)
         yield Result(f"{16 * scale} threads on different names", "pairs/s", alternate(runs))
 
 

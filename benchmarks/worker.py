@@ -16,6 +16,8 @@ now = time.monotonic
 class Worker:
     def __init__(self, contender, url):
         self.url = url
+        if not contender.startswith("leaderlib") and "hiredis" not in contender:
+            sys.modules["hiredis"] = None  # which no peer installs by default
         self.lock = CONTENDERS[contender](url)
         self.loop = asyncio.new_event_loop()
         self.numbers = itertools.count()

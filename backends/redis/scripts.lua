@@ -10,7 +10,7 @@ local function parse(record)
 end
 
 local function peek(address)
-  return parse(call('GETRANGE', prefix .. address, 0, 139))
+  return parse(call('GETRANGE', prefix .. address, '0', '139'))
 end
 
 local function shared_key(address)
@@ -48,7 +48,7 @@ end
 --- open(session, ttl)
 -- A script that is refused halfway is not undone, so a missing right must show before anything is claimed.
 for _, command in ipairs(redis.acl_check_cmd and {
-  {'GET', prefix}, {'GETRANGE', prefix, 0, 0}, {'SET', prefix, ''}, {'DEL', prefix}, {'EXISTS', prefix},
+  {'GET', prefix}, {'GETRANGE', prefix, 0, 0}, {'SET', prefix, ''}, {'DEL', prefix}, {'MGET', prefix},
   {'PTTL', prefix}, {'PEXPIRE', prefix, 1}, {'HGET', prefix, ''}, {'HMGET', prefix, ''}, {'HGETALL', prefix},
   {'HSET', prefix, '', ''}, {'HDEL', prefix, ''}, {'SADD', prefix, ''}, {'SREM', prefix, ''}, {'SMEMBERS', prefix},
   {'TIME'},
@@ -99,8 +99,8 @@ if not ttl then
   require_primary()
   return -1
 end
-local name, key = prefix .. address, shared_key(address)
-local record = call('GET', name)
+local name, key, counter = prefix .. address, shared_key(address), prefix .. 'token'
+local record, reserved, last = unpack(call('MGET', name, prefix .. ARGV[5], counter))
 if record then
   require_primary()
   if select(2, parse(record)) == id then
@@ -109,14 +109,14 @@ if record then
   end
   return {record, call('PTTL', name)}
 end
-if ARGV[5] ~= '' and call('EXISTS', prefix .. ARGV[5]) == 1 then
+if reserved then
   require_primary()
   return false
 end
 if ARGV[6] == '1' and not key then return -2 end
 -- The clock keeps tokens rising when the counter is lost, and the counter when the clock goes back.
-local time, counter = call('TIME'), prefix .. 'token'
-local token = math.max(time[1] * 1000000 + time[2], (call('GET', counter) or 0) + 1)
+local time = call('TIME')
+local token = math.max(time[1] * 1000000 + time[2], (last or 0) + 1)
 local digits = string.format('%d', token) -- Lua itself would print an exponent
 call('SET', counter, digits)
 call('SET', name, (ARGV[7] and '0' or digits) .. ' ' .. ARGV[4], 'NX', 'PX', ttl)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import ssl
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 from leaderlib.clock import now, time_left
@@ -22,6 +23,7 @@ from .turns import Turns
 CONNECTIONS = 16
 """For ordinary calls. Renewals and watches come on top."""
 _IDLE = 30  # seconds, after which a firewall may have forgotten a connection without telling either end
+_BUSY = 10  # calls in a second
 _JUST_USED = 0.01  # not worth a system call to see whether it is still open
 
 
@@ -51,6 +53,8 @@ class HttpClient:
         self._all = set()
         self._idle: list[Connection] = []
         self._streaming: set[Connection] = set()
+        self._frugal: set[Connection] = set()
+        self._recent_calls: deque[float] = deque([0.0] * _BUSY, _BUSY)
         self._turns = Turns(CONNECTIONS, self.name)
 
     def disconnect(self) -> None:
@@ -72,10 +76,15 @@ class HttpClient:
         return self._turns.run(deadline, self._deliver, method, path, headers, body, deadline, once)
 
     @contextlib.contextmanager
-    def stream(self, deadline: float, *, pooled: bool = False) -> Iterator[Connection]:
-        """A connection for a watch. It is aborted when requests move on to another endpoint."""
+    def stream(self, deadline: float, *, pooled: bool = False, frugal: bool = False) -> Iterator[Connection]:
+        """A connection for a watch. It is aborted when requests move on to another endpoint.
+
+        While all watches are `frugal`, no other connection is kept open for calls that are few and far between.
+        """
         connection = (self._pooled() if pooled else None) or self._rotation.connect(self._dial, deadline)
         self._streaming.add(connection)
+        if frugal:
+            self._frugal.add(connection)
         try:
             yield connection
         except OSError as error:
@@ -83,6 +92,7 @@ class HttpClient:
             raise Unavailable(f"a watch on {self.name} broke ({reason(error)})") from error
         finally:
             self._streaming.discard(connection)
+            self._frugal.discard(connection)
             self._put_back(connection)
 
     def unavailable(self, reply: Reply, cause: str) -> Unavailable:
@@ -113,7 +123,11 @@ class HttpClient:
             connection.send(method, path, headers, body, deadline)
             return connection.reply(deadline)
         finally:
-            self._put_back(connection)
+            self._recent_calls.append(moment := now())
+            if self._frugal and self._frugal == self._streaming and self._recent_calls[0] < moment - 1:
+                self._close(connection)
+            else:
+                self._put_back(connection)
 
     def _pooled(self) -> Connection | None:
         while True:

@@ -14,7 +14,7 @@ from tests.backends.over_http import SeveralEndpoints
 from tests.backends.probes import bare, outlives, refusal, watching
 from tests.servers.base import ROOT
 from tests.servers.consul import Consul
-from tests.waiting import until
+from tests.waiting import in_thread, until, until_queued
 
 pytestmark = pytest.mark.xdist_group("consul-own")
 
@@ -188,3 +188,18 @@ def test_a_server_that_forgets_on_restart_is_reported(server, namespace):
 def test_a_url_that_cannot_work_is_refused_before_any_io(url):
     with pytest.raises(leaderlib.ConfigError):
         leaderlib.connect(url)
+
+
+def test_a_hundred_waiters_fit_in_the_connections_of_one_address(connect_to):
+    def use(coordinator):
+        with coordinator.lock("job") as lease:
+            return lease.token
+
+    with Consul() as consul:
+        first = connect_to(consul.url, ttl=60)
+        with first.lock("job"):
+            waiters = []
+            for count in range(1, 111):
+                waiters.append(in_thread(use, connect_to(consul.url, ttl=60)))
+                until_queued(first, "job", count)
+        assert len({waiter.result(120) for waiter in waiters}) == 110
