@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from leaderlib.clock import now, time_left
+from leaderlib.clock import now
 from leaderlib.errors import Unavailable
 
 Write = TypeVar("Write")
@@ -20,7 +20,7 @@ GATHERING = 0.002
 class _Batch(Generic[Write, Result]):
     def __init__(self) -> None:
         self.writes: dict[str, Write] = {}
-        self.open_until = now() + GATHERING  # by the clock, so that an interrupted sender blocks nobody for long
+        self.sealed = False
         self.results: list[Result | None] = []
         self.failure = "the service did not answer in time"
         self.under_way = threading.Lock()
@@ -43,25 +43,27 @@ class Batches(Generic[Write, Result]):
         """As `send` for this write alone. A lone thread sends at once."""
         with self._lock:
             batch = before = self._latest
-            if not batch or now() >= batch.open_until or key in batch.writes or len(batch.writes) == MOST:
+            if not batch or batch.sealed or key in batch.writes or len(batch.writes) == MOST:
                 batch = self._latest = _Batch()
             batch.writes[key] = write
-        if batch is before:
-            batch.wait(time_left(deadline))
+        if batch is before:  # its first writer will send it, unless that one has been interrupted
+            batch.wait(2 * GATHERING)
+        elif before and not before.results:
+            before.wait(GATHERING)
+        with self._lock:
+            taken, batch.sealed = batch.sealed, True
+        if taken:
+            batch.wait(max(deadline - now(), 0))
         else:
-            self._dispatch(batch, before, deadline)
+            self._dispatch(batch, deadline)
         if not batch.results:
             raise Unavailable(batch.failure)
         if batch.results[0] is None and len(batch.writes) > 1:  # one of them was refused, and perhaps not this
             return self._send([write], deadline)
         return batch.results[0]
 
-    def _dispatch(self, batch: _Batch[Write, Result], before: _Batch[Write, Result] | None, deadline: float) -> None:
+    def _dispatch(self, batch: _Batch[Write, Result], deadline: float) -> None:
         try:
-            if before and not before.results:
-                before.wait(GATHERING)
-            with self._lock:
-                batch.open_until = 0
             batch.results.append(self._send(list(batch.writes.values()), deadline))
         except Unavailable as error:
             batch.failure = str(error)

@@ -31,6 +31,9 @@ def interruptions(action):
             sys.setprofile(None)
         except KeyboardInterrupt as error:
             kept.append(error)
+        except BaseException:
+            sys.setprofile(None)
+            raise
         else:
             assert next(chances) <= point, "the interrupt was swallowed"
             return

@@ -159,7 +159,7 @@ def test_a_users_client_lends_its_settings(server, user, refusal):
     credentials = UsernamePasswordCredentialProvider("app", PASSWORD)
     client = redis.Redis(node.host, node.port, db=5, credential_provider=credentials)
     assert works(RedisBackend(client, restart_guard=False))
-    assert client.exists("{leaderlib}:token")
+    assert client.get("{leaderlib}:token")
     assert "password" in refusal(RedisBackend(redis.Redis(node.host, node.port, username="app", password=ENCODED)))
     with pytest.raises(TypeError, match="synchronous"):
         RedisBackend(redis.asyncio.Redis())
