@@ -183,12 +183,13 @@ class Schedule:
         return await self._load(engine, driver, FOREVER, campaign) != last
 
     def _since(self, last: Run | None, current: datetime) -> list[datetime]:
-        """The slots from the end of the last run to `current`, if clocks can explain the gap."""
-        if not last or current - (start := max(last.slot, last.ended or last.slot)) > EARLY:
+        """The slots that its runner would have gone on to, up to `current`, if clocks can explain the gap."""
+        if not last or current - last.slot > EARLY:
             return [current]
-        slots = []
-        while (start := self.slots.after(start)) < current:
-            slots.append(start)
+        slots, slot = [], max(self.slots.after(last.slot), self.slots.current(last.ended or last.slot))
+        while slot < current:
+            slots.append(slot)
+            slot = self.slots.after(slot)
         return [*slots, current]
 
     async def _load(self, engine: Engine, driver: Driver, until: float | None, stop: Flag | None = None) -> Run | None:

@@ -70,7 +70,7 @@ SERVE = """
     def tick():
         run = leaderlib.current_run()
         with open({log!r}, "a") as log:
-            print(json.dumps([run.slot.timestamp(), run.attempt, os.getpid()]), file=log)
+            print(json.dumps([run.slot.timestamp(), run.attempt, os.getpid(), now()]), file=log)
         time.sleep(300 if run.attempt == 1 and os.path.exists({log!r} + ".hang") else 0.01)
 
     coordinator.elector("tick").leader()
@@ -97,12 +97,14 @@ def test_skewed_servers_run_each_slot_once_and_finish_a_killed_runners(spawn, co
         until(lambda count=count: len(runs()) > count + 1, 60)
     until(lambda: runs()[-1][2] == servers[-1].pid)
     steady = runs()
-    assert {attempt for _, attempt, _ in steady} == {1}
-    assert {after[0] - before[0] for before, after in itertools.pairwise(steady)} == {1}
+    assert {attempt for _, attempt, *_ in steady} == {1}
+    for before, after in itertools.pairwise(steady):
+        stalled = after[3] - before[3] > 1.9  # on a loaded machine, which is downtime
+        assert after[0] == before[0] + 1 or (stalled and after[0] > before[0]), steady
 
     log.with_suffix(".hang").touch()
     count = len(runs())
-    slot, _, pid = until(lambda: runs()[count:])[0]
+    slot, _, pid, _ = until(lambda: runs()[count:])[0]
     (runner,) = (server for server in servers if server.pid == pid)
     runner.kill()
     assert until(lambda: runs()[count + 1 :])[0][:2] == [slot, 2]
