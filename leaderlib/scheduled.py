@@ -116,11 +116,17 @@ class Schedule:
             self.campaigns.remove(campaign)
 
     async def _serve(self, campaign: Campaign, driver: Driver, body: Body[object], cancel: bool) -> None:
-        engine, began, warned_of = campaign.engine, _wall(), None
+        engine, warned_of = campaign.engine, None
+        began = woke = _wall()
 
         def due(last: Run | None) -> list[datetime]:
-            current = self.slots.current(_wall())
-            return self._since(last, current) if in_step else [current] if last or current > began else []
+            current = self.slots.current(moment := _wall())
+            if in_step:
+                return self._since(last, current)
+            # A slot that this server woke for is not missed just because the next began on its way to the lock.
+            meant = self.slots.current(woke)
+            slots = {meant, current} if abs(moment - woke) < min((current - meant) / 2, EARLY) else {current}
+            return sorted(slot for slot in slots if last or slot > began)
 
         with campaign.hold(self.name, sibling("servers", self.key)) as presence:
             await enrol(presence, driver, engine.body, campaign)
@@ -136,7 +142,7 @@ class Schedule:
                     await self._take_turn(campaign, driver, due, body, cancel)
                 else:
                     await _sleep_until(driver, coming, campaign)
-                in_step = False
+                in_step, woke = False, _wall()
             await presence.release(driver)
 
     async def _take_turn(self, campaign: Campaign, driver: Driver, due: Due, body: Body[object], cancel: bool) -> None:

@@ -65,6 +65,7 @@ def test_a_group_lists_its_members_as_they_come_and_go(connect):
 SERVE = """
     import time_machine
     time_machine.travel(time.time() + {skew}).start()
+    time.time()  # its clock stands still until it is first read
 
     @coordinator.scheduled("tick", every=1)
     def tick():
