@@ -2,6 +2,8 @@
 
 from statistics import median
 
+from benchmarks.scenarios import Figures
+
 NAMES = {
     "redis": "Redis",
     "etcd": "etcd",
@@ -22,6 +24,8 @@ def number(value):
 
 
 def row(result):
+    if isinstance(result, Figures):
+        return f"| {result.work} | {'; '.join(f'{number(value)} {unit}' for unit, value in result.values.items())} |  |"
     (_, ours), *others = result.samples.items()
     cells = []
     for name, theirs in others:

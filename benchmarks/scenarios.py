@@ -27,6 +27,13 @@ class Result(NamedTuple):
     """For each contender, one figure for each round. Ours comes first."""
 
 
+class Figures(NamedTuple):
+    """Of leaderlib alone, by unit."""
+
+    work: str
+    values: dict[str, float]
+
+
 def scenario(*services):
     return lambda function: SCENARIOS.setdefault(function.__name__, (services, function))[1]
 
@@ -210,14 +217,14 @@ def queues(service, name, scale):
 def leases(service, name, scale):
     with workers(["leaderlib"], service.url) as (worker,):
         found = worker.call("leases", 10_000 * scale)
-    for unit, value in {
+    figures = {
         "lost": found["lost"],
         "threads more than for one": found["threads"],
         "% of a core": found["cpu"] * 100,
         "bytes each": found["bytes"],
         "time of the last over the first": found["last"],
-    }.items():
-        yield Result(f"{10_000 * scale:,} leases for three TTLs", unit, {"leaderlib": [value]})
+    }
+    yield Figures(f"{10_000 * scale:,} leases for three TTLs", figures)
 
 
 @scenario(*MAIN)
@@ -228,8 +235,8 @@ def electors(service, name, scale):
         threads, connections = standby.call("stand_by", names)
         released = holder.call("release")
         took = standby.call("until_all_lead") - released
-    for unit, value in {"threads": threads, "connections": connections, "s until all lead": took}.items():
-        yield Result(f"{len(names):,} electors waiting", unit, {"leaderlib": [value]})
+    figures = {"threads": threads, "connections": connections, "s until all lead": took}
+    yield Figures(f"{len(names):,} electors waiting", figures)
 
 
 @scenario(*MAIN, "sqlite")

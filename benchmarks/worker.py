@@ -176,6 +176,7 @@ class Worker:
         for elector in self.electors:
             elector.start()
         while len(engine.watches._bells) < len(names):
+            assert all(elector._campaign.running for elector in self.electors), "a campaign has ended"
             time.sleep(0.1)
         threads = threading.active_count()
         return threads, len(psutil.Process().net_connections())
