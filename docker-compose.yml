@@ -32,13 +32,17 @@ services:
       test: [CMD, consul, operator, raft, list-peers]
       <<: *patience
 
-  redis:
+  redis: &redis
     image: redis:7.4.2
     command: [redis-server, --maxmemory-policy, noeviction]
     ports: ["127.0.0.1:6379:6379"]
     healthcheck:
       test: [CMD, redis-cli, ping]
       <<: *patience
+
+  # With the one above, three servers for Redlock. Sentinel and Cluster would announce addresses that the host cannot reach.
+  redis-2: {<<: *redis, ports: ["127.0.0.1:6380:6379"]}
+  redis-3: {<<: *redis, ports: ["127.0.0.1:6381:6379"]}
 
   postgresql:
     image: postgres:17.4

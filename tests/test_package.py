@@ -41,7 +41,7 @@ def test_an_installed_package_runs_the_demo(source, tmp_path):
 
 def test_the_compose_file_pins_each_image_and_stays_on_loopback():
     services = json.loads(run(program("docker-compose", "compose"), "config", "--format=json", cwd=ROOT))["services"]
-    assert services.keys() == {"etcd", "zookeeper", "consul", "redis", "postgresql"}
+    assert services.keys() == {"etcd", "zookeeper", "consul", "redis", "redis-2", "redis-3", "postgresql"}
     for service in services.values():
         assert service["image"][-1].isdigit()
         assert service["healthcheck"]["retries"]
