@@ -27,7 +27,8 @@ Message = dict[str, Any]
 
 
 def main(options: Namespace) -> int:
-    with tempfile.TemporaryDirectory(prefix="leaderlib-demo-") as folder, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="leaderlib-demo-", ignore_cleanup_errors=True))
         options.url = options.url or os.environ.get("LEADERLIB_URL") or f"sqlite:///{folder}/locks.db"
         if options.ttl is None and "ttl=" not in options.url.lower():
             options.ttl = 3
@@ -160,7 +161,9 @@ class Fleet:
     def close(self) -> None:
         for process in self._processes.values():
             process.send_signal(signal.SIGCONT)
-            process.terminate()
+            if process.stdin:
+                with contextlib.suppress(OSError):
+                    process.stdin.close()
         for process in self._processes.values():
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(5)

@@ -28,7 +28,7 @@ def main() -> None:
     def listen() -> None:
         for _ in sys.stdin:
             freeze.set()
-        os.kill(os.getpid(), signal.SIGTERM)
+        elector.stop()
 
     def settle(lease: leaderlib.Lease) -> None:
         say("elected", token=lease.token, until=now() + lease.remaining)
@@ -47,10 +47,10 @@ def main() -> None:
                 say("refused", token=lease.token, reason=str(error))
             lease.wait_for_stop(0.1)
 
-    threading.Thread(target=listen, daemon=True).start()
     with contextlib.closing(ledger), leaderlib.connect(**settings, fast_failover=True) as coordinator:
         elector = coordinator.elector(name)
         elector.leader()
+        threading.Thread(target=listen, daemon=True).start()
         say("ready")
         elector.run(settle)
 

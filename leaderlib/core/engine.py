@@ -80,7 +80,7 @@ class Engine:
         self.failed_at = 0.0
         """When a request last went unanswered, or 0 if one has been answered since."""
         self._guard = guard
-        self._opening = threading.Lock()
+        self._opening = threading.RLock()
         self._failing_since = 0.0
         self._outage = False
         self._background: Background | None = None
@@ -170,9 +170,9 @@ class Engine:
 
     def live_session(self, deadline: float) -> Session:
         """The current session, or a new one in place of one that has ended."""
-        if not self._opening.acquire(timeout=max(deadline - now(), 0)):
-            raise Unavailable("the service did not open a session in time")
-        try:
+        try:  # around the acquire too, or an interrupt just after it would keep the lock for good
+            if not self._opening.acquire(timeout=max(deadline - now(), 0)):
+                raise Unavailable("the service did not open a session in time")
             self.check_open()
             if self.session and self.session.deadline.remaining(now()):
                 return self.session
@@ -191,7 +191,8 @@ class Engine:
                 raise Unavailable(f"opening a session took {now() - sent:.1f} s, most of its TTL: ask for a longer one")
             return session
         finally:
-            self._opening.release()
+            with contextlib.suppress(RuntimeError):  # this thread never had it
+                self._opening.release()
 
     async def share(
         self,
