@@ -87,6 +87,9 @@ def _from_pod() -> Access:
     return Access(endpoint, "", tls, None, namespace, headers, now() + _TOKEN_FILE_AGE)
 
 
+_one_load: dict[int, threading.Lock] = {}  # by process, since a fork may copy one that is held
+
+
 def _from_kubeconfig(files: str, context: str | None) -> Access:
     try:
         library = importlib.import_module("kubernetes.config.kube_config")
@@ -97,7 +100,8 @@ def _from_kubeconfig(files: str, context: str | None) -> Access:
 
     settings = library.Configuration()
     try:
-        with tempfile.TemporaryDirectory() as folder:  # the library writes embedded keys to files
+        # The library writes embedded keys to files, and would lend ours to a load on another thread.
+        with _one_load.setdefault(os.getpid(), threading.Lock()), tempfile.TemporaryDirectory() as folder:
             loader = library.KubeConfigLoader(library.KubeConfigMerger(files).config, context, temp_file_path=folder)
             loader.load_and_set(settings)
             server = urlsplit(settings.host)

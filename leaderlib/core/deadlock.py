@@ -37,7 +37,7 @@ class Wait:
     async def check(self) -> None:
         """Raises Deadlock if this waiter is the victim of a cycle."""
         contest = self._contest
-        if not self._stake or self._stake.owner.ended:
+        if not self._stake or self._stake.dropped_at or self._stake.owner.ended:
             self.withdraw()
             self._stake = await contest.engine.share(
                 contest.driver, self._describe, until=contest.until, stop=contest.hold
@@ -68,6 +68,8 @@ class Wait:
         waits = await ask(backend.read, KEY)
         by_claim = {claim: wait for wait in waits for claim in records.parse(wait.data).get("holds", ())}
         chain = [wait for wait in waits if wait.id == own_id]
+        if not chain:  # an operator or a failover has removed it, so the next check publishes it again
+            self.withdraw()
         while chain:
             holders = await ask(backend.read, records.parse(chain[-1].data)["wants"])
             following = by_claim.get(holders[0].id) if holders else None
