@@ -11,6 +11,7 @@ from functools import partial
 from typing import Self, TypeVar
 
 from leaderlib import records
+from leaderlib.checks import check_flag
 from leaderlib.contract import Backend
 from leaderlib.core.drivers import THREAD, run
 from leaderlib.core.engine import Engine
@@ -27,7 +28,7 @@ from leaderlib.partitions import Follow, Partitions
 from leaderlib.records import Holder
 from leaderlib.scheduled import Schedule
 from leaderlib.schemes import backend_for
-from leaderlib.singletons import Singleton, check_flag
+from leaderlib.singletons import Singleton
 from leaderlib.slots import Slots
 from leaderlib.url import Url
 

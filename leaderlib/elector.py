@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from leaderlib import records
+from leaderlib.checks import check_int, finished, is_coroutine_function
 from leaderlib.clock import now
 from leaderlib.contract import Record
 from leaderlib.core.acquisition import Terms, acquire
@@ -24,7 +25,6 @@ from leaderlib.durations import Duration
 from leaderlib.errors import Busy, LeaseLost
 from leaderlib.events import call_quietly, log
 from leaderlib.records import Holder, holder_of
-from leaderlib.singletons import finished, is_coroutine_function
 
 T = TypeVar("T")
 Callback = Callable[[Lease], object]
@@ -42,8 +42,7 @@ class Elector:
         priority: int = 0,
         healthy: Callable[[], object] | None = None,
     ) -> None:
-        if not isinstance(priority, int) or isinstance(priority, bool):
-            raise TypeError(f"priority must be an int, not {type(priority).__name__}")
+        check_int(priority, "priority")
         if abs(priority) > MAX_PRIORITY:
             raise ValueError(f"priority must be from {-MAX_PRIORITY:,} to {MAX_PRIORITY:,}, not {priority:,}")
         if healthy is not None and (not callable(healthy) or is_coroutine_function(healthy)):

@@ -8,13 +8,14 @@ from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from leaderlib import history
+from leaderlib.checks import check_call, finished, is_coroutine_function
 from leaderlib.clock import now
 from leaderlib.core.drivers import FOREVER, THREAD, Driver, run
 from leaderlib.core.hold import Hold
 from leaderlib.errors import Busy
 from leaderlib.history import Run
 from leaderlib.scheduled import Body, Schedule, reset
-from leaderlib.singletons import Skipped, check_call, finished, is_coroutine_function, skip
+from leaderlib.singletons import Skipped, skip
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -12,6 +12,7 @@ from functools import partial
 from typing import TypeVar
 
 from leaderlib import history, records
+from leaderlib.checks import check_count
 from leaderlib.clock import now
 from leaderlib.core.acquisition import Terms
 from leaderlib.core.campaign import Campaign
@@ -72,10 +73,7 @@ class Schedule:
     """The steps of a job, for both drivers."""
 
     def __init__(self, engine: Callable[[], Engine], name: str, slots: Slots, attempts: int) -> None:
-        if not isinstance(attempts, int) or isinstance(attempts, bool):
-            raise TypeError(f"attempts must be an int, not {type(attempts).__name__}")
-        if attempts < 1:
-            raise ValueError(f"attempts must be at least 1, not {attempts}")
+        check_count(attempts, "attempts")
         self.engine = engine
         self.name = name
         self.key = key_of(name)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import functools
 import re
 import sys
 from collections.abc import Callable, Coroutine
-from types import AsyncGeneratorType, CoroutineType, FunctionType
+from types import FunctionType
 from typing import Any, Final, ParamSpec, Protocol, TypeVar, overload
 
+from leaderlib.checks import check_flag, finished, is_coroutine_function
 from leaderlib.clock import now
 from leaderlib.core.engine import Engine
 from leaderlib.durations import Duration
@@ -142,41 +142,6 @@ def skip(engine: Engine, name: str, started: float, reason: str) -> Skipped:
     log.debug("skipped: %s", reason)
     engine.emit(Event("skipped", name, None, now() - started, reason))
     return SKIPPED
-
-
-def is_coroutine_function(function: Callable[..., object]) -> bool:
-    """Raises TypeError for what cannot be run under a lease at all."""
-    import inspect
-
-    if not callable(function):
-        hint = ": put @classmethod above this decorator" * isinstance(function, classmethod)
-        raise TypeError(f"expected a function, not {type(function).__name__}{hint}")
-    inner = inspect.unwrap(function)
-    if any(inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each) for each in (function, inner)):
-        raise TypeError("a generator would run after its lease was released: use `with coordinator.lock()` inside it")
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
-
-
-def check_call(function: Callable[..., object], /, *arguments: object, **keywords: object) -> None:
-    """Raises now the TypeError that a loop would otherwise log and retry for ever."""
-    import inspect
-
-    with contextlib.suppress(ValueError):  # it has no signature to check
-        inspect.signature(function, follow_wrapped=False).bind(*arguments, **keywords)
-
-
-def check_flag(value: object, what: str) -> None:
-    if not isinstance(value, bool):
-        raise TypeError(f"{what} must be True or False, not {type(value).__name__}")
-
-
-def finished(result: R) -> R:
-    """Refuses a result whose work has yet to run, as from a coroutine function behind a plain wrapper."""
-    if isinstance(result, CoroutineType | AsyncGeneratorType):
-        if isinstance(result, CoroutineType):
-            result.close()
-        raise TypeError(f"{result.__qualname__} would run after its lease was released: pass the async def itself")
-    return result
 
 
 def _same_parameters(function: object, other: object) -> bool:

@@ -14,12 +14,6 @@ from leaderlib.errors import ConfigError
 T = TypeVar("T")
 
 
-def until_next_look(engine: Engine, records: list[Record]) -> float:
-    """How long hints can be relied on: some services give none when a record expires."""
-    expiries = [record.expires_in + 0.005 for record in records if record.expires_in is not None]
-    return min([engine.watches.reread_interval(), *expiries])
-
-
 @contextlib.contextmanager
 def watching(engine: Engine, driver: Driver, keys: list[str], stop: Flag) -> Iterator[Bell]:
     """A bell that rings when one of the keys may have changed, or `stop` is set."""
@@ -71,7 +65,7 @@ class Observer(Generic[T]):
                 if engine.closing.is_set:
                     return False
                 raise
-            self._pause = until_next_look(engine, records)
+            self._pause = engine.watches.until_next_look(*records)
             if (summary := [self._summarise(records)]) != self._last:
                 self._last = summary
                 return True

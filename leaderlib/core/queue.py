@@ -103,7 +103,7 @@ class Place:
         if (stake := contest.hold.stake).unanswered:  # were it to land now, the head would wait for it for ever
             stake.owner.abandon(stake)
         topics = [f"{self._queue_key}/{before}"]
-        pause = GRACE if head == before else self._until_next_look(contest.holder)
+        pause = GRACE if head == before else self._engine.watches.until_next_look(contest.holder)
         stalled_at = 0.0
         while self._ahead[:1] == [head] and self._ahead[-1] == before:
             contest.watch(*topics)
@@ -116,7 +116,7 @@ class Place:
             asked_at = now()
             contest.holder = next(iter(await contest.ask(self._engine.backend.read, self._key)), None)
             if contest.holder:
-                stalled_at, pause = 0.0, self._until_next_look(contest.holder)
+                stalled_at, pause = 0.0, self._engine.watches.until_next_look(contest.holder)
                 if head == before:  # second in a quiet queue: be there if the head misses the release
                     topics[1:] = [self._key]
             elif not stalled_at:
@@ -139,7 +139,9 @@ class Place:
                 break
             await self._outrank(contest.holder)
             contest.watch(self._key)
-            hinted = await contest.pause(self._until_next_look(contest.holder) if contest.holder else 0.005)
+            hinted = await contest.pause(
+                self._engine.watches.until_next_look(contest.holder) if contest.holder else 0.005
+            )
             # An elector may have been overtaken by one of a higher priority.
             if contest.time_left() > 0 and (not hinted or self._priority is not None):
                 await self._look()
@@ -172,10 +174,6 @@ class Place:
         theirs = parse(holder.data).get("priority")
         if isinstance(theirs, int) and theirs < self._priority:
             self._request = await self._share(requests.KEY, lambda _: requests.new_id("yield", holder.id))
-
-    def _until_next_look(self, holder: Record | None) -> float:
-        interval = self._engine.watches.reread_interval()
-        return interval if not holder or holder.expires_in is None else min(interval, holder.expires_in + 0.005)
 
     def _keep_turn(self, end: float) -> None:
         """Leave the queue when the turn is over or unused, and in any case off the winner's thread."""

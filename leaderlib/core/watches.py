@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 
-from leaderlib.contract import Backend
+from leaderlib.contract import Backend, Record
 from leaderlib.core.drivers import Bell
 
 
@@ -18,6 +18,11 @@ class Watches:
     def reread_interval(self) -> float:
         """How long to trust that no hint was lost. A process with many waits spreads its reads out."""
         return max(min(self._backend.ttl / 2, 5), len(self._bells) / 50)
+
+    def until_next_look(self, *records: Record | None) -> float:
+        """`reread_interval`, or less if one of the records expires sooner: some services give no hint of that."""
+        expiries = [record.expires_in + 0.005 for record in records if record and record.expires_in is not None]
+        return min([self.reread_interval(), *expiries])
 
     def add(self, topic: str, bell: Bell) -> None:
         """The bell rings once the watch is in place, because a change may have come since the caller last looked."""

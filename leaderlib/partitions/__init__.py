@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from leaderlib.checks import check_call, is_coroutine_function
 from leaderlib.core.campaign import Campaign
 from leaderlib.core.drivers import THREAD, Driver, run
 from leaderlib.core.engine import Engine
@@ -14,7 +15,6 @@ from leaderlib.errors import Unavailable
 from leaderlib.partitions.assignment import Assignment, parse
 from leaderlib.partitions.layout import Layout
 from leaderlib.partitions.partition import Partition
-from leaderlib.singletons import check_call, is_coroutine_function
 
 __all__ = ["Assignment", "Follow", "Lead", "Partition", "Partitions"]
 

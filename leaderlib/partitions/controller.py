@@ -10,7 +10,7 @@ from leaderlib import records
 from leaderlib.contract import Record
 from leaderlib.core.drivers import FOREVER
 from leaderlib.core.hold import Hold
-from leaderlib.core.observer import until_next_look, watching
+from leaderlib.core.observer import watching
 from leaderlib.core.retry import Stopped
 from leaderlib.errors import Unavailable
 from leaderlib.partitions import assignment
@@ -35,7 +35,7 @@ async def control(layout: Layout, hold: Hold, last_seen: Callable[[], Assignment
             reports = _reports(statements[0], members) if statements else {}
             placements = tuple(plan(current.partitions, list(members), layout.replicas, reports))
             if (placements, members, hold.stake.token) == (current.partitions, current.members, current.epoch):
-                await bell.wait(until_next_look(engine, roster))
+                await bell.wait(engine.watches.until_next_look(*roster))
                 continue
             current = Assignment(
                 placements,

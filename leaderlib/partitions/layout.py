@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from leaderlib import records
+from leaderlib.checks import check_count
 from leaderlib.contract import Record
 from leaderlib.errors import ConfigError
 from leaderlib.partitions.assignment import Assignment
@@ -15,10 +16,7 @@ MAX_COPIES = 10_000
 class Layout:
     def __init__(self, name: str, count: int, replicas: int, min_in_sync: int) -> None:
         for option, value in ("count", count), ("replicas", replicas), ("min_in_sync", min_in_sync):
-            if not isinstance(value, int) or isinstance(value, bool):
-                raise TypeError(f"{option} must be an int, not {type(value).__name__}")
-            if value < 1:
-                raise ValueError(f"{option} must be at least 1, not {value}")
+            check_count(value, option)
         if count * replicas > MAX_COPIES:
             raise ValueError(f"count times replicas must be at most {MAX_COPIES:,}, not {count * replicas:,}")
         if min_in_sync > replicas:

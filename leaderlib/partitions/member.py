@@ -12,6 +12,7 @@ from typing import Any
 
 import tenacity
 
+from leaderlib.checks import finished, is_coroutine_function
 from leaderlib.core.acquisition import Terms, acquire
 from leaderlib.core.block import Block
 from leaderlib.core.campaign import Campaign
@@ -27,7 +28,6 @@ from leaderlib.partitions import assignment
 from leaderlib.partitions.controller import control
 from leaderlib.partitions.layout import Layout
 from leaderlib.partitions.partition import Partition
-from leaderlib.singletons import finished, is_coroutine_function
 
 LEADING = -1
 """A role is this, or the term in which the partition is followed."""
