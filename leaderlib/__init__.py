@@ -10,7 +10,7 @@ from leaderlib.coordinator import Coordinator, connect, singleton
 from leaderlib.core.block import current_lease
 from leaderlib.core.lease import Lease
 from leaderlib.elector import Elector
-from leaderlib.errors import Busy, ConfigError, Deadlock, LeaderlibError, LeaseLost, StaleToken, Unavailable
+from leaderlib.errors import Busy, ConfigError, Deadlock, JobFailed, LeaderlibError, LeaseLost, StaleToken, Unavailable
 from leaderlib.events import Event
 from leaderlib.group import Group
 from leaderlib.history import Run, current_run
@@ -19,7 +19,7 @@ from leaderlib.partitions import Assignment, Partition, Partitions
 from leaderlib.records import Holder
 from leaderlib.singletons import SKIPPED, Skipped
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "SKIPPED",
@@ -33,6 +33,7 @@ __all__ = [
     "Event",
     "Group",
     "Holder",
+    "JobFailed",
     "LeaderlibError",
     "Lease",
     "LeaseLost",

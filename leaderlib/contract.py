@@ -8,17 +8,22 @@ Every method may be called from several threads at once. One that takes a `deadl
 returns by then, and raises only these, with the client library's error as the cause and no secret in the text:
 
 - `Unavailable`: no answer, so the outcome is unknown. The next call should go to the next endpoint.
-- `ConfigError`: an answer that will not change, such as refused credentials. It names the cause and the cure.
+- `ConfigError`: a refused login, a missing right or an unsafe server. It names the cause and the cure.
+- `Refused`: any other answer that needs an operator, such as a full disk, or a 404 from a gateway.
 - `SessionGone` and `NotYet`, where the method says so.
+
+The core repeats refused requests too, so a backend remembers no refusal and reads credentials at each new connection.
 """
 
 from __future__ import annotations
 
+import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, Self
 
+from leaderlib.errors import ConfigError
 from leaderlib.url import Url
 
 
@@ -31,6 +36,8 @@ class Grant(NamedTuple):
     """The service frees none of the session's claims sooner than this after a renewal was sent."""
     lagging: bool = False
     """Whether a renewal proves only that the one before it reached the node that expires sessions."""
+    recovery: float = math.inf
+    """How long the service grants nothing after it has lost its data. No lease may outlast that, whatever its TTL."""
 
 
 class Claim:
@@ -61,12 +68,38 @@ class Record(NamedTuple):
     """Seconds until it lapses unless renewed. Only for a service that announces no expiry to `watch`."""
 
 
+class Survey(NamedTuple):
+    """The state of a *register*: where a store with no sessions of its own keeps ours. See `Backend.survey`."""
+
+    generation: str
+    """Unique. It is replaced whenever the register may have lost something: by a flush, a restart or a promotion."""
+    age: float
+    """The generation began at least this many seconds ago."""
+    stamp: int
+    """A number that the register has already drawn. Each opening and renewal stamps its session with a higher one."""
+    ttls: Collection[float]
+    """Those of the sessions on record; more do no harm."""
+
+
+class Evidence(NamedTuple):
+    """What this process has witnessed of one generation of a register, by its own monotonic clock."""
+
+    age: float
+    """The generation began at least this many seconds ago."""
+    expired: Mapping[float, int]
+    """For a TTL, a stamp that was drawn at least that long ago."""
+
+
 class Finding(NamedTuple):
-    """One line of `leaderlib doctor`. With a `cure`, it is a problem."""
+    """One line of `leaderlib doctor`. With a `cure`, it is a problem, as is whatever could not be seen."""
 
     check: str
     result: str
     cure: str = ""
+
+
+class Refused(ConfigError):
+    """An answer that is no verdict on the login or on the server's safety. It never ends a campaign."""
 
 
 class SessionGone(Exception):
@@ -119,6 +152,22 @@ class Backend(ABC):
         10,000, but for any that is made while this call is under way: that must be extended too.
         """
 
+    def survey(self, evidence: Mapping[str, Evidence], deadline: float) -> Sequence[Survey]:
+        """For a store whose only clock is a wall clock: act on the evidence, and report on each register.
+
+        Such a store ends no session by that clock. It uses it only as a hint: a record that looks expired, or
+        renewed in the future, is left out of `read`, and makes `claim` raise NotYet. `evidence` is by generation,
+        and only that for the current one counts. Atomically with that check:
+
+        - End each session whose stamp is at most the one given for its TTL, as `close` does.
+        - Raise the recorded age to the one given. While that is less than the longest lease that an earlier
+          generation may have granted, an exclusive claim on a free key raises NotYet.
+
+        The core calls this after opening a session and after each renewal, and twice a second while anything
+        waits. A service that ends sessions by a monotonic clock of its own has no register.
+        """
+        return ()
+
     @abstractmethod
     def close(self, session: str, deadline: float) -> None:
         """End the session and free its keys at once, waking their watchers. Idempotent; works from any process."""
@@ -155,7 +204,8 @@ class Backend(ABC):
     def store(self, guard: Claim, value: str, deadline: float) -> bool:
         """Set the durable value of `guard.key`, only if that exclusive claim stands, atomically. Says if it did.
 
-        The value is up to 200 KiB of ASCII, and outlives every session.
+        The value is up to 200 KiB of ASCII, and outlives every session. Calls with one guard take effect in the
+        order in which they were made: one that got no answer changes nothing once a later one has returned.
         """
 
     @abstractmethod
@@ -186,4 +236,7 @@ class Backend(ABC):
 
     @abstractmethod
     def forked(self) -> None:
-        """In a forked child: start afresh. Send nothing on the parent's sockets and take none of its locks."""
+        """In a forked child: start afresh. Send nothing on the parent's sockets and take none of its locks.
+
+        A fork that skips Python's hooks is noticed only at the child's first use of leaderlib, which may be late.
+        """

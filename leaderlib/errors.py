@@ -33,6 +33,10 @@ class LeaseLost(LeaderlibError):
     """The lease ended before its work did: another may have held the name since."""
 
 
+class JobFailed(LeaderlibError):
+    """A scheduled job has used up its attempts for the slot."""
+
+
 class StaleToken(LeaderlibError):
     """A fence refused a write, because it has seen a larger token."""
 

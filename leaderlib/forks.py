@@ -1,0 +1,34 @@
+"""Noticing that this process is a forked child. uWSGI and other hosts fork from C, where Python's hooks do not run."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+
+_process = os.getpid()
+_callbacks: list[Callable[[], object]] = []
+_locks: dict[int, threading.RLock] = {}  # one for each process, since an inherited lock may be held for ever
+_adopting = 0
+
+
+def on_fork(callback: Callable[[], object]) -> None:
+    """Call `callback` once in each forked child: at the fork, or else at the child's first `check`."""
+    check()
+    _callbacks.append(callback)
+
+
+def check() -> None:
+    """Call this before using anything that a child may have inherited."""
+    global _process, _adopting
+    if (process := os.getpid()) == _process:
+        return
+    with _locks.setdefault(process, threading.RLock()):
+        if _adopting != process:  # else another thread has done it, or a callback is calling
+            _adopting = process
+            for callback in _callbacks:
+                callback()
+            _process = process
+
+
+os.register_at_fork(after_in_child=check)
