@@ -26,6 +26,9 @@ from typing import NamedTuple, Self
 from leaderlib.errors import ConfigError
 from leaderlib.url import Url
 
+WITNESS_SLACK = 1.0
+"""A waiter ends a session within this long of its TTL. Until then, the queue must not take the name for free."""
+
 
 class Grant(NamedTuple):
     """A newly opened session."""
@@ -155,16 +158,16 @@ class Backend(ABC):
     def survey(self, evidence: Mapping[str, Evidence], deadline: float) -> Sequence[Survey]:
         """For a store whose only clock is a wall clock: act on the evidence, and report on each register.
 
-        Such a store ends no session by that clock. It uses it only as a hint: a record that looks expired, or
-        renewed in the future, is left out of `read`, and makes `claim` raise NotYet. `evidence` is by generation,
-        and only that for the current one counts. Atomically with that check:
+        Such a store ends no session by that clock. It uses it only as a hint: a record that looks renewed in the
+        future, or expired for over `WITNESS_SLACK`, is left out of `read`, and makes `claim` raise NotYet.
+        `evidence` is by generation, and only that for the current one counts. Atomically with that check:
 
         - End each session whose stamp is at most the one given for its TTL, as `close` does.
         - Raise the recorded age to the one given. While that is less than the longest lease that an earlier
           generation may have granted, an exclusive claim on a free key raises NotYet.
 
-        The core calls this after opening a session and after each renewal, and twice a second while anything
-        waits. A service that ends sessions by a monotonic clock of its own has no register.
+        The core calls this after each renewal, and three times a second while anything waits or has just lost a
+        claim. A service that ends sessions by a monotonic clock of its own has no register.
         """
         return ()
 

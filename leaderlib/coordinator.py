@@ -10,7 +10,7 @@ from datetime import tzinfo
 from functools import partial
 from typing import Self, TypeVar
 
-from leaderlib import records
+from leaderlib import forks, records
 from leaderlib.checks import check_flag
 from leaderlib.contract import Backend
 from leaderlib.core.drivers import THREAD, run
@@ -52,6 +52,7 @@ class Coordinator:
         return f"<Coordinator {type(backend).__name__} namespace={backend.namespace!r}>"
 
     def _engine(self) -> Engine:
+        forks.check()
         while self._current.heir:
             self._current = self._current.heir
         return self._current
@@ -65,7 +66,7 @@ class Coordinator:
     def granted_ttl(self) -> float | None:
         """The TTL that the service really granted, or None before the first claim."""
         session = self._engine().session
-        return session.deadline.ttl if session else None
+        return session.ttl if session else None
 
     def lock(self, name: str, *, timeout: Duration | None = None, max_hold: Duration | None = None) -> Lock:
         """A critical section, for `with` and `async with`, that yields its Lease.

@@ -180,7 +180,7 @@ class Elector:
         """Call `work(lease)` whenever elected, riding out outages; it should return once `lease.should_stop`.
 
         Returns its result if it ends of its own accord, or None after `stop`. Its exception resigns and goes on to
-        the caller. Raises ConfigError.
+        the caller. Raises ConfigError for a refused login or an unsafe server, but only at first contact.
         """
         if is_coroutine_function(work):
             raise TypeError("run takes a plain function: for a coroutine function, use arun")
@@ -203,8 +203,8 @@ class Elector:
     def start(self, on_elected: Callback | None = None, on_lost: Callback | None = None) -> None:
         """Campaign in the background. The callbacks strictly alternate, on threads of their own.
 
-        At a step-down the lease stays valid until `on_lost` returns, so that it can drain. A ConfigError ends the
-        campaign, and is logged.
+        At a step-down the lease stays valid until `on_lost` returns, so that it can drain. A ConfigError at first
+        contact ends the campaign, and is logged.
         """
         if any(callback and is_coroutine_function(callback) for callback in (on_elected, on_lost)):
             raise TypeError("start takes plain functions: for a coroutine function, run arun in a task")

@@ -14,7 +14,7 @@ class LeaderlibError(Exception):
 
 
 class ConfigError(LeaderlibError):
-    """Bad options, refused credentials or an unsafe server. Trying again will not help."""
+    """Bad options, refused credentials or an unsafe server. Its text names the cure."""
 
 
 class Unavailable(LeaderlibError):

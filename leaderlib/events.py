@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypeVar
 log = logging.getLogger("leaderlib")
 
 T = TypeVar("T")
-EventKind = Literal["acquired", "released", "lost", "skipped", "renewal_failed"]
+EventKind = Literal["acquired", "released", "lost", "skipped", "renewal_failed", "refused"]
 
 
 class Event(NamedTuple):
@@ -17,7 +17,7 @@ class Event(NamedTuple):
 
     kind: EventKind
     name: str | None
-    """None for `renewal_failed`, which concerns every lease of the coordinator."""
+    """None for `renewal_failed` and `refused`, which concern the whole coordinator."""
     token: int | None
     duration: float
     """Seconds waited (`acquired`, `skipped`), held (`released`, `lost`) or spent on the attempt (`renewal_failed`)."""

@@ -18,6 +18,7 @@ import time
 from functools import partial
 from typing import Any
 
+from leaderlib import forks
 from leaderlib.clock import now
 from leaderlib.contract import Backend
 from leaderlib.core.drivers import THREAD, run
@@ -106,7 +107,7 @@ def _forked() -> None:
     link = _Link()
 
 
-os.register_at_fork(after_in_child=_forked)
+forks.on_fork(_forked)
 
 
 class Guarded:

@@ -32,6 +32,7 @@ class Metrics:
         self._held = Gauge("leaderlib_held", "Leases held", label, registry=registry, multiprocess_mode="livesum")
         self._events = Counter("leaderlib_events", "Events, by kind", [*label, "kind"], registry=registry)
         self._failures = Counter("leaderlib_renewal_failures", "Renewals that failed", registry=registry)
+        self._refusals = Counter("leaderlib_refusals", "Refusals that were logged as errors", registry=registry)
         self._wait = Histogram("leaderlib_wait_seconds", "Time to a grant", label, buckets=_BUCKETS, registry=registry)
         self._hold = Histogram("leaderlib_hold_seconds", "Time held", label, buckets=_BUCKETS, registry=registry)
         for name in (*self._patterns, OTHER):  # an alert cannot fire on a series that does not exist
@@ -41,7 +42,7 @@ class Metrics:
 
     def __call__(self, event: Event) -> None:
         if event.name is None:
-            self._failures.inc()
+            (self._refusals if event.kind == "refused" else self._failures).inc()
             return
         name = next((each for each in self._patterns if each == event.name or fnmatchcase(event.name, each)), OTHER)
         self._events.labels(name, event.kind).inc()

@@ -180,13 +180,13 @@ class Contest:
         """Wait behind this process's other threads and tasks."""
         hold, engine = self.hold, self.engine
         while (ahead := engine.lines.first(hold.key)) is not hold and self.time_left() > 0:
-            self._waiting |= bool(ahead and ahead.granted_at) or engine.reached_at > hold.started_at
+            self._waiting |= bool(ahead and ahead.granted_at) or engine.outages.reached_at > hold.started_at
             if self._waiting:
                 await self.pause(FOREVER)
-            elif not await self.pause(engine.call_timeout) and engine.reached_at < hold.started_at:
+            elif not await self.pause(engine.call_timeout) and engine.outages.reached_at < hold.started_at:
                 # The one ahead may be riding out an outage that this call has to report.
                 await self.ask(engine.backend.read, hold.key)
-        if not self._waiting and engine.reached_at > hold.started_at:
+        if not self._waiting and engine.outages.reached_at > hold.started_at:
             self._delayed_until = now()
 
     async def _last_try(self, just_tried: bool) -> None:

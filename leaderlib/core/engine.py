@@ -9,15 +9,17 @@ from collections.abc import Callable, Coroutine
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from leaderlib import records
+from leaderlib import forks, records
 from leaderlib.clock import now
 from leaderlib.contract import Backend, NotYet, SessionGone
 from leaderlib.core import lifetime
 from leaderlib.core.drivers import FOREVER, THREAD, Driver, Flag, run
 from leaderlib.core.lines import Lines
+from leaderlib.core.outages import ANSWERS, Outages
 from leaderlib.core.retry import Stopped, retry
 from leaderlib.core.session import Session, Stake
 from leaderlib.core.watches import Watches
+from leaderlib.core.witness import Witness
 from leaderlib.core.workers import Alarms, Workers
 from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
 from leaderlib.events import Event, call_quietly, log
@@ -47,6 +49,7 @@ class Engine:
         hooks: list[Callable[[Event], object]],
         guard: SessionWatcher | None,
     ) -> None:
+        forks.check()
         self.backend = backend
         self.identity = identity or f"{os.uname().nodename}:{os.getpid()}"
         self.body = records.dump(identity=self.identity)
@@ -68,25 +71,27 @@ class Engine:
         self.turns: dict[str, Place] = {}
         """The names for which this process has won and still has its place at the head of the queue."""
         self.closing = Flag()
-        self.inherited = False
-        """True in a forked child, where this engine's locks and sockets are not to be touched."""
         self.heir: Engine | None = None
-        """What takes its place there."""
+        """What takes its place in a forked child."""
         self.idle_seconds = 300.0
         """A session that has had no claim for this long is closed, and its threads end."""
         self.session: Session | None = None
         self.sessions: set[Session] = set()
-        self.reached_at = 0.0
-        self.failed_at = 0.0
-        """When a request last went unanswered, or 0 if one has been answered since."""
+        self.outages = Outages(self._log_outage, self.emit_later)
+        self.witness = Witness()
+        """Guarded by `lock`."""
         self._guard = guard
         self._opening = threading.RLock()
-        self._failing_since = 0.0
-        self._outage = False
         self._background: Background | None = None
         self._closed = False
         self._afresh = partial(Engine, backend, identity, connect_timeout, hooks, guard)
         lifetime.engines.add(self)
+
+    @property
+    def inherited(self) -> bool:
+        """True in a forked child, where this engine's locks and sockets are not to be touched."""
+        forks.check()
+        return self.heir is not None
 
     @cached_property
     def loop_driver(self) -> Driver:
@@ -112,7 +117,10 @@ class Engine:
         until: float | None = None,
         stop: Flag | None = None,
     ) -> T:
-        """Call `request(*arguments, deadline)`, again while it is Unavailable: by default for `connect_timeout`."""
+        """Call `request(*arguments, deadline)`, again while it is Unavailable: by default for `connect_timeout`.
+
+        After first contact, a refusal counts as Unavailable too.
+        """
         started = now()
         if until is None:
             until = started + self.connect_timeout
@@ -132,35 +140,31 @@ class Engine:
     ) -> T:
         if self._closed:
             self.check_open()
-        moment = now()
+        moment, outages = now(), self.outages
         deadline = moment + self.call_timeout
         # A task's request may have waited for a thread. That counts against it only if the service is away.
-        if deadline > until and (not first or self.failed_at > started):
+        if deadline > until and (not first or outages.failed_at > started):
             deadline = max(until, moment + 0.001)
         try:
             result = request(*arguments, deadline)
-        except Unavailable as error:
-            self.note_failure(error)
+        except ANSWERS:
+            outages.served = True
             raise
-        self.reached_at = moment
-        if self._failing_since:
-            self.note_success()
+        except Exception as error:
+            if self.closing.is_set and isinstance(error, LeaderlibError):
+                raise
+            failure = outages.failed(error, tireless=until == FOREVER)
+            raise failure from failure.__cause__
+        outages.reached_at = moment
+        # Some services open a session for a login that may do nothing else.
+        if not outages.served and request != self.live_session:
+            outages.served = True
+        outages.succeeded()
         return result
 
-    def note_failure(self, error: Unavailable) -> None:
-        """One failure is a blip; failures that go on are an outage, and are logged once."""
-        self.failed_at = now()
-        if not self._failing_since:
-            self._failing_since = now()
-        elif not self._outage and now() > self._failing_since + 0.2 and not self.closing.is_set:
-            self._outage = True
-            self.reports.submit(partial(log.warning, "%s; trying again", error))
-
-    def note_success(self) -> None:
-        self._failing_since = self.failed_at = 0.0
-        if self._outage:
-            self._outage = False
-            self.reports.submit(partial(log.info, "the service answers again"))
+    def _log_outage(self, level: int, message: str) -> None:
+        if not self.closing.is_set:
+            self.reports.submit(partial(log.log, level, "%s", message))
 
     def check_open(self) -> None:
         if self.closing.is_set:
@@ -294,10 +298,10 @@ class Engine:
 
     def disown(self) -> None:
         """In a forked child: every copied lease is invalid, and releasing one does nothing."""
-        self.inherited = True
         for session in self.sessions:
             session.deadline.lapse()
         self.backend.forked()
         self.heir = self._afresh()
+        self.heir.outages.served = self.outages.served
         if self.closing.is_set:
             self.heir.closing.set()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
+from leaderlib import forks
 from leaderlib.clock import now
 from leaderlib.core.drivers import FOREVER, Bell, Driver, Flag
 from leaderlib.errors import LeaseLost
@@ -87,6 +88,7 @@ class Hold(Flag):
     def remaining(self) -> float:
         if self.over:
             return 0.0
+        forks.check()
         moment = now()
         left = self.stake.owner.deadline.remaining(moment)
         return left if moment + left <= self._valid_until else max(self._valid_until - moment, 0.0)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import atexit
 import functools
-import os
 import sys
 import threading
 from typing import TYPE_CHECKING
 from weakref import WeakSet
+
+from leaderlib import forks
 
 if TYPE_CHECKING:
     from leaderlib.core.engine import Engine
@@ -18,6 +19,7 @@ _inherited: list[Engine] = []  # kept, so that no finaliser speaks on one of the
 
 
 def close_all() -> None:
+    forks.check()
     for engine in list(engines):
         engine.close()
 
@@ -45,4 +47,4 @@ def close_with_worker_process() -> None:
 
 
 atexit.register(close_all)
-os.register_at_fork(after_in_child=_forked)
+forks.on_fork(_forked)

@@ -6,15 +6,18 @@ import contextlib
 import itertools
 import os
 import threading
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from leaderlib.clock import now
-from leaderlib.contract import Claim, Grant, Record, SessionGone
+from leaderlib.contract import Claim, Grant, NotYet, Record, SessionGone
 from leaderlib.core import requests
 from leaderlib.core.deadline import Deadline
 from leaderlib.core.drivers import FOREVER, THREAD, Flag, run
+from leaderlib.core.outages import ANSWERS
 from leaderlib.core.retry import Stopped, retry
+from leaderlib.core.witness import SURVEY_INTERVAL
 from leaderlib.errors import LeaderlibError, Unavailable
 from leaderlib.events import Event, log
 
@@ -22,8 +25,12 @@ if TYPE_CHECKING:
     from leaderlib.core.engine import Engine
     from leaderlib.core.hold import Hold
 
+T = TypeVar("T")
+
 IN_FLIGHT_SECONDS = 1200.0
 """How long after we gave up on it a request may still land: longer than TCP goes on retransmitting."""
+CONTENDING_SECONDS = 2.0
+"""How long after a lost claim its caller counts as waiting, since it may be polling."""
 
 
 class Stake(Claim):
@@ -48,7 +55,8 @@ class Stake(Claim):
 class Session:
     def __init__(self, engine: Engine, grant: Grant, sent: float) -> None:
         self.id = grant.session
-        self.deadline = Deadline(grant.ttl, sent, lagging=grant.lagging)
+        self.ttl = grant.ttl
+        self.deadline = Deadline(min(grant.ttl, grant.recovery), sent, lagging=grant.lagging)
         self.stakes: dict[str, Stake] = {}
         """The claims that somebody here wants. Each is entered before it is sent."""
         self.orphans: dict[str, Stake] = {}
@@ -61,6 +69,9 @@ class Session:
         self._numbers = itertools.count()
         self._used_at = sent
         self._round_trip = now() - sent
+        self._contending_until = 0.0
+        self._has_register = True
+        """Until a survey finds none."""
         self._stop = Flag()
         self._drained = Flag()
         self._closed = False
@@ -91,8 +102,13 @@ class Session:
         except SessionGone:
             self.end("the service ended its session")
             raise
+        except NotYet:
+            self._contending_until = now() + CONTENDING_SECONDS
+            raise
         if record and record.id == stake.id:
             stake.token = record.token
+        else:
+            self._contending_until = now() + CONTENDING_SECONDS
         with self._engine.lock:
             stake.unanswered -= 1
             if stake.dropped_at:  # its task was cancelled meanwhile
@@ -123,17 +139,15 @@ class Session:
         """Release an orphan. If the service is away, the first renewal that gets through does it again."""
         engine, settled = self._engine, not stake.unanswered
         # Releases that queued for a thread must not each wait out the outage that the first of them met.
-        if not self._closed and engine.failed_at < asked_at:
+        if not self._closed and engine.outages.failed_at < asked_at:
             deadline = deadline or now() + engine.call_timeout
             try:
                 try:
                     self._backend.release(stake, deadline)
-                except Unavailable:  # a connection that was reset, or one endpoint that is down
-                    self._backend.release(stake, deadline)
-            except Unavailable as error:
-                engine.note_failure(error)
+                except Exception:  # a connection that was reset, or one endpoint that is down
+                    self._call(self._backend.release, stake, deadline)
             except (LeaderlibError, SessionGone) as error:
-                log.debug("a release was refused: %s", error)
+                log.debug("a release failed: %s", error)
             else:
                 if settled:
                     self.orphans.pop(stake.id, None)
@@ -143,11 +157,21 @@ class Session:
     def holds(self) -> list[Hold]:
         return [hold for stake in self.stakes.copy().values() if (hold := stake.hold) and hold.granted_at]
 
+    def _call(self, request: Callable[..., T], *arguments: object) -> T:
+        """One attempt, whose failure is noted."""
+        try:
+            return request(*arguments)
+        except ANSWERS:
+            raise
+        except Exception as error:
+            failure = self._engine.outages.failed(error)
+            raise failure from failure.__cause__
+
     # Renewal
 
     def _keep(self) -> None:
         try:
-            while not run(THREAD.sleep(self.deadline.renew_at - now(), self._stop)) and not self._retire_if_idle():
+            while self._wait_for_renewal() and not self._retire_if_idle():
                 try:
                     self._renew()
                 except Unavailable as error:
@@ -166,6 +190,30 @@ class Session:
         run(THREAD.sleep(FOREVER, self._drained))
         self._close_when_possible()
 
+    def _wait_for_renewal(self) -> bool:
+        """False if the session ends first."""
+        while self._has_register and self.deadline.renew_at > now() + SURVEY_INTERVAL:
+            if run(THREAD.sleep(SURVEY_INTERVAL, self._stop)):
+                return False
+            if self._engine.watches.in_use or now() < self._contending_until:
+                self._survey()
+        return not run(THREAD.sleep(self.deadline.renew_at - now(), self._stop))
+
+    def _survey(self) -> None:
+        """End the sessions that this process has witnessed silent for their TTL, and look again."""
+        engine = self._engine
+        with engine.lock:
+            evidence = engine.witness.evidence(now())
+        with contextlib.suppress(LeaderlibError):  # the next one has the same evidence
+            surveys = self._call(self._backend.survey, evidence, now() + self._timeout())
+            self._has_register = bool(surveys)
+            with engine.lock:
+                engine.witness.saw(surveys, now())
+
+    def _timeout(self) -> float:
+        """On a slow link, the usual timeout would fail every renewal."""
+        return max(self.deadline.attempt_timeout, min(3 * self._round_trip, self.deadline.ttl / 4))
+
     def _renew(self) -> None:
         sent = now()
         if not self.deadline.remaining(sent):
@@ -175,21 +223,17 @@ class Session:
         # Only what was granted, or settled, before the request leaves can be judged by its answer.
         granted = [stake for stake in stakes if stake.token]
         settled = {stake.id for stake in orphans if not stake.unanswered or sent > stake.dropped_at + IN_FLIGHT_SECONDS}
-        # On a slow link, the usual timeout would fail every renewal.
-        timeout = max(self.deadline.attempt_timeout, min(3 * self._round_trip, self.deadline.ttl / 4))
         try:
-            standing = set(self._backend.renew(self.id, stakes + orphans, sent + timeout))
+            standing = set(self._call(self._backend.renew, self.id, stakes + orphans, sent + self._timeout()))
         except (LeaderlibError, SessionGone) as error:
             self._engine.emit_later(Event("renewal_failed", None, None, now() - sent, str(error)))
-            if isinstance(error, Unavailable):
-                self._engine.note_failure(error)
             raise
         self._round_trip = now() - sent
         for stake in granted:
             if stake.id not in standing and (hold := stake.hold):
                 hold.lose("its record is gone from the service")
         self.deadline.renewed(sent, now())
-        self._engine.note_success()
+        self._engine.outages.succeeded()
         for stake in orphans:
             if stake.id in standing:
                 self._engine.requests.submit(partial(self.release, stake, now()))
@@ -197,7 +241,9 @@ class Session:
                 self.orphans.pop(stake.id, None)
         if any(stake.hold for stake in granted):
             with contextlib.suppress(Unavailable):  # the request stays for the next renewal
-                requests.obey(self._backend.ids(requests.KEY, now() + self.deadline.attempt_timeout), self.stakes)
+                requests.obey(self._call(self._backend.ids, requests.KEY, now() + self._timeout()), self.stakes)
+        if self._has_register:
+            self._survey()
 
     def _watch_deadline(self) -> None:
         """Announces a lapse on time, even while the renewal is stuck in a call."""
@@ -239,7 +285,7 @@ class Session:
     def close(self, deadline: float) -> None:
         """Close an ended session now, unless a block is still running under it. Raises as the backend does."""
         if self._drained.is_set and not self._closed:
-            self._backend.close(self.id, deadline)
+            self._call(self._backend.close, self.id, deadline)
             self._closed = True
             self._engine.forget(self)
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import signal
 import threading
 from collections.abc import Iterator
 from typing import Any
 
+from leaderlib import forks
 from leaderlib.clock import now
 from leaderlib.core.drivers import Flag
 from leaderlib.core.engine import CLOSE_SECONDS, Engine
@@ -19,6 +19,11 @@ _caught: list[int] = []
 
 
 def _drain(number: int, _: object) -> None:
+    forks.check()
+    if not _loops:  # a child has inherited the handler
+        _restore()
+        signal.raise_signal(number)
+        return
     _caught.append(number)
     _restore()  # a second signal does not wait
     for stop in _loops.copy():
@@ -35,10 +40,11 @@ def _forked() -> None:
     """A worker forked by the leader must still die of SIGTERM."""
     _loops.clear()
     _caught.clear()
-    _restore()
+    with contextlib.suppress(ValueError):  # off the main thread, it is left to the handler
+        _restore()
 
 
-os.register_at_fork(after_in_child=_forked)
+forks.on_fork(_forked)
 
 
 @contextlib.contextmanager
@@ -54,6 +60,7 @@ def draining(engine: Engine, stop: Flag) -> Iterator[None]:
     try:
         yield
     finally:
+        forks.check()
         _loops.pop(stop, None)
         if _caught:
             engine.flush(now() + CLOSE_SECONDS)

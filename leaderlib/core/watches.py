@@ -15,6 +15,10 @@ class Watches:
         self._bells: dict[str, set[Bell]] = {}
         self._closed = False
 
+    @property
+    def in_use(self) -> bool:
+        return bool(self._bells)
+
     def reread_interval(self) -> float:
         """How long to trust that no hint was lost. A process with many waits spreads its reads out."""
         return max(min(self._backend.ttl / 2, 5), len(self._bells) / 50)
