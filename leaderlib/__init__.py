@@ -13,7 +13,7 @@ from leaderlib.elector import Elector
 from leaderlib.errors import Busy, ConfigError, Deadlock, JobFailed, LeaderlibError, LeaseLost, StaleToken, Unavailable
 from leaderlib.events import Event
 from leaderlib.group import Group
-from leaderlib.history import Run, current_run
+from leaderlib.jobs.history import Run, current_run
 from leaderlib.lock import Lock
 from leaderlib.partitions import Assignment, Partition, Partitions
 from leaderlib.records import Holder

@@ -22,14 +22,15 @@ from leaderlib.elector import Elector
 from leaderlib.errors import ConfigError
 from leaderlib.events import Event
 from leaderlib.group import Group
-from leaderlib.job import JobDecorator, job
+from leaderlib.jobs.decorator import JobDecorator, decorator
+from leaderlib.jobs.retries import DEFAULT_ATTEMPTS, DEFAULT_DELAY, Retries
+from leaderlib.jobs.runner import Schedule
+from leaderlib.jobs.slots import Slots
 from leaderlib.lock import Lock, LockAll, key_of, terms_of
 from leaderlib.partitions import Follow, Partitions
 from leaderlib.records import Holder
-from leaderlib.scheduled import Schedule
 from leaderlib.schemes import backend_for
 from leaderlib.singletons import Singleton
-from leaderlib.slots import Slots
 from leaderlib.url import Url
 
 Hook = TypeVar("Hook", bound=Callable[[Event], object])
@@ -95,10 +96,17 @@ class Coordinator:
         cron: str | None = None,
         every: Duration | None = None,
         timezone: str | tzinfo = "UTC",
-        attempts: int = 3,
+        attempts: int = DEFAULT_ATTEMPTS,
+        retry_delay: Duration = DEFAULT_DELAY,
+        wait: bool = True,
     ) -> JobDecorator:
-        """A decorator for a job that runs at least once for each slot, and exactly once when nothing fails."""
-        return partial(job, Schedule(self._engine, name, Slots(cron, every, timezone), attempts))
+        """A decorator for a job that runs at least once for each slot, and exactly once when nothing fails.
+
+        A slot is tried up to `attempts` times. `retry_delay` lies between the first two, and then doubles. A call
+        waits while another has the job, and takes over if that one dies or fails; with `wait=False` it is SKIPPED.
+        """
+        schedule = Schedule(name, Slots(cron, every, timezone), Retries(attempts, retry_delay))
+        return decorator(self._engine, schedule, wait)
 
     def elector(
         self, name: str, *, value: str = "", priority: int = 0, healthy: Callable[[], object] | None = None

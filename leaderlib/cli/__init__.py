@@ -10,12 +10,22 @@ import signal
 import sys
 
 from leaderlib.cli.arguments import parse
-from leaderlib.cli.exits import BAD_CONFIGURATION, HELD, LEASE_LOST, SYSTEM_ERROR, UNAVAILABLE, complain, die_of
-from leaderlib.errors import Busy, ConfigError, LeaseLost, Unavailable
+from leaderlib.cli.exits import (
+    BAD_CONFIGURATION,
+    HELD,
+    JOB_FAILED,
+    LEASE_LOST,
+    SYSTEM_ERROR,
+    UNAVAILABLE,
+    complain,
+    die_of,
+)
+from leaderlib.errors import Busy, ConfigError, JobFailed, LeaseLost, Unavailable
 
 _STATUSES: dict[type[Exception], int] = {
     Busy: HELD,
     Unavailable: UNAVAILABLE,
+    JobFailed: JOB_FAILED,
     LeaseLost: LEASE_LOST,
     ConfigError: BAD_CONFIGURATION,
     ValueError: BAD_CONFIGURATION,

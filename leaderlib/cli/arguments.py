@@ -33,9 +33,10 @@ The command gets LEADERLIB_FENCING_TOKEN and LEADERLIB_NAME, and under a
 schedule LEADERLIB_SLOT and LEADERLIB_ATTEMPT. If the lease is lost it gets
 SIGTERM, then SIGKILL. Nothing that it starts outlives the lease.
 
-exit status: the command's own; 0 if the slot is done or out of attempts; or
-  69 service unavailable   75 held by another
-  76 lease lost            78 bad configuration
+exit status: the command's own; 0 if the slot is done; or
+  69 service unavailable   70 the slot is out of attempts
+  75 held by another       76 lease lost
+  78 bad configuration
 """
 
 
@@ -73,14 +74,15 @@ def parse(words: list[str]) -> Namespace:
     command("demo", "watch three processes elect a leader, fail over and fence a zombie; on SQLite unless given a URL")
     run = command("run", "run a command under a lease", usage="%(prog)s NAME [options] -- COMMAND...", epilog=_RUN)
     run.add_argument("name", metavar="NAME")
-    run.add_argument("--wait", action="store_true", help="wait for the holder instead of giving up")
+    run.add_argument("--wait", action="store_true", help="wait for the holder, and for a service that is down")
     run.add_argument("--timeout", metavar="T", help="wait for the holder, but only this long")
     schedule = run.add_mutually_exclusive_group()
     schedule.add_argument("--cron", metavar="C", help="run once for each slot of this cron expression")
     schedule.add_argument("--every", metavar="T", help="run once in each period")
     run.add_argument("--timezone", metavar="Z", help="of --cron, such as Asia/Seoul (default: UTC)")
     run.add_argument("--attempts", metavar="N", type=int, help="how often a slot is tried in all (default: 3)")
-    run.add_argument("--once", action="store_true", help="run the current slot unless it is done, and exit")
+    run.add_argument("--retry-delay", metavar="T", help="between the first two attempts; it doubles (default: 10s)")
+    run.add_argument("--once", action="store_true", help="run the current slot, or wait until another has, and exit")
     status = command("status", "show who holds what, each job's last run, the groups and the partitions", json=True)
     status.add_argument("name", metavar="NAME", nargs="?", help="show only this name")
     command("watch", "print each change of leader", json=True).add_argument("name", metavar="NAME")

@@ -5,6 +5,7 @@ import signal
 import sys
 
 UNAVAILABLE = 69
+JOB_FAILED = 70
 SYSTEM_ERROR = 71
 HELD = 75
 LEASE_LOST = 76

@@ -4,22 +4,29 @@ from __future__ import annotations
 
 import shutil
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 
 from leaderlib.cli.arguments import connect
 from leaderlib.cli.exits import LEASE_LOST, complain, die_of
 from leaderlib.cli.wrapper import Wrapper
-from leaderlib.coordinator import Coordinator
+from leaderlib.clock import now
+from leaderlib.contract import Refused
 from leaderlib.core.acquisition import Terms
-from leaderlib.core.drivers import THREAD, run
+from leaderlib.core.campaign import Campaign
+from leaderlib.core.drivers import FOREVER, THREAD, run
+from leaderlib.core.engine import Engine
 from leaderlib.core.hold import Hold
 from leaderlib.core.lease import patience
 from leaderlib.core.retry import Stopped
-from leaderlib.errors import ConfigError, LeaseLost
-from leaderlib.history import current_run
+from leaderlib.errors import ConfigError, LeaseLost, Unavailable
+from leaderlib.jobs.attempt import Attempt
+from leaderlib.jobs.call import Call
+from leaderlib.jobs.retries import DEFAULT_ATTEMPTS, DEFAULT_DELAY, Retries
+from leaderlib.jobs.runner import Failure, Schedule
+from leaderlib.jobs.server import Server
+from leaderlib.jobs.slots import Slots
 from leaderlib.lock import key_of, under_lock
-from leaderlib.scheduled import Failure, Schedule
-from leaderlib.slots import Slots
 
 
 class CommandFailed(Failure):
@@ -29,10 +36,10 @@ class CommandFailed(Failure):
 
 
 def main(options: Namespace) -> int:
-    timeout = patience(options.timeout) if options.wait or options.timeout is not None else 0
+    timeout = patience(options.timeout) if options.wait or options.once or options.timeout is not None else 0
     key_of(options.name)
     coordinator = connect(options, fast_failover=True)
-    schedule = _schedule(coordinator, options)
+    schedule = _schedule(options)
     program = options.command[0]
     if not shutil.which(program):
         exists = "/" in program and Path(program).exists()
@@ -40,27 +47,14 @@ def main(options: Namespace) -> int:
         return 126 if exists else 127
 
     wrapper = Wrapper(options.command)
-
-    async def execute(hold: Hold) -> None:
-        this = current_run()
-        variables = {"LEADERLIB_SLOT": this.slot.isoformat(), "LEADERLIB_ATTEMPT": str(this.attempt)} if this else {}
-        ended = wrapper.execute(hold, variables)
-        hold.check()
-        if ended.complaint:
-            complain(f"cannot run {program!r}: {ended.complaint}")
-        if ended.status:
-            raise CommandFailed(ended.status)
-
-    serving = bool(schedule) and not options.once
+    command = _Command(coordinator._engine(), wrapper, program)
     try:
-        if not schedule:
-            terms = Terms(timeout)
-            run(under_lock(coordinator._engine(), THREAD, options.name, terms, execute, stop=wrapper.stop))
-        elif options.once:
-            run(schedule.once(THREAD, execute, timeout=timeout, stop=wrapper.stop))
+        if schedule and not options.once:
+            command.serve(schedule)
+            status = -wrapper.stopped_by
         else:
-            run(schedule.serve(THREAD, execute, stop=wrapper.stop))
-        status = -wrapper.stopped_by if serving else 0
+            command.run_once(options.name, schedule, timeout, through_outages=options.wait)
+            status = 0
     except Stopped:
         status = -wrapper.stopped_by
     except CommandFailed as failure:
@@ -73,12 +67,66 @@ def main(options: Namespace) -> int:
     return status if status >= 0 else die_of(-status)
 
 
-def _schedule(coordinator: Coordinator, options: Namespace) -> Schedule | None:
+class _Command:
+    def __init__(self, engine: Engine, wrapper: Wrapper, program: str) -> None:
+        self._engine = engine
+        self._wrapper = wrapper
+        self._program = program
+        self._ran = False
+
+    def serve(self, schedule: Schedule) -> None:
+        campaign = Campaign(self._engine)
+        self._wrapper.stop.listen(campaign.set)
+        run(Server(campaign, THREAD, schedule, self._attempt, cancel=False).run())
+
+    def run_once(self, name: str, schedule: Schedule | None, timeout: float, *, through_outages: bool) -> None:
+        engine, stop, end = self._engine, self._wrapper.stop, now() + timeout
+        while True:
+            try:
+                if schedule:
+                    run(Call(engine, THREAD, schedule, self._attempt, cancel=False, stop=stop).run(timeout))
+                else:
+                    terms = Terms(timeout, tireless=timeout == FOREVER)
+                    run(under_lock(engine, THREAD, name, terms, partial(self._execute, variables={}), stop=stop))
+                return
+            except (Unavailable, Refused, LeaseLost) as error:
+                if self._ran or not through_outages or now() >= end:
+                    raise
+                if isinstance(error, Refused):  # the log has the others
+                    complain(f"{error}; trying again")
+            if run(THREAD.sleep(min(end - now(), 1), stop)):
+                raise Stopped
+            timeout = max(end - now(), 0)
+
+    async def _attempt(self, attempt: Attempt) -> None:
+        this = attempt.entry.run
+        variables = {"LEADERLIB_SLOT": this.slot.isoformat(), "LEADERLIB_ATTEMPT": str(this.attempt)}
+        try:
+            await self._execute(attempt.hold, variables)
+        except CommandFailed:
+            # A signal to the whole process group can end the command before the wrapper has seen its own.
+            await THREAD.sleep(0.1, attempt.hold)
+            raise
+
+    async def _execute(self, hold: Hold, variables: dict[str, str]) -> None:
+        ended = self._wrapper.execute(hold, variables)
+        self._ran = True
+        hold.check()
+        if ended.complaint:
+            complain(f"cannot run {self._program!r}: {ended.complaint}")
+        if ended.status:
+            raise CommandFailed(ended.status)
+
+
+def _schedule(options: Namespace) -> Schedule | None:
     if options.cron is None and options.every is None:
-        if options.once or options.timezone or options.attempts is not None:
-            raise ConfigError("--once, --timezone and --attempts belong to a schedule: add --cron or --every")
+        if options.once or options.timezone or options.attempts is not None or options.retry_delay is not None:
+            raise ConfigError(
+                "--once, --timezone, --attempts and --retry-delay belong to a schedule: add --cron or --every"
+            )
         return None
     if options.timeout is not None and not options.once:
         raise ConfigError("a schedule that is being served always waits its turn: drop --timeout, or add --once")
-    slots = Slots(options.cron, options.every, options.timezone or "UTC")
-    return Schedule(coordinator._engine, options.name, slots, 3 if options.attempts is None else options.attempts)
+    attempts = DEFAULT_ATTEMPTS if options.attempts is None else options.attempts
+    retries = Retries(attempts, DEFAULT_DELAY if options.retry_delay is None else options.retry_delay)
+    return Schedule(options.name, Slots(options.cron, options.every, options.timezone or "UTC"), retries)

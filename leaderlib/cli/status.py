@@ -6,12 +6,12 @@ import json
 from argparse import Namespace
 from typing import Any
 
-from leaderlib import history
 from leaderlib.cli.arguments import connect
-from leaderlib.cli.exits import printable
+from leaderlib.cli.exits import complain, printable
 from leaderlib.cli.tables import show
 from leaderlib.core.drivers import THREAD, run
 from leaderlib.core.engine import Engine
+from leaderlib.jobs import history
 from leaderlib.partitions import assignment
 from leaderlib.records import encode, holder_of, name_of
 
@@ -45,8 +45,12 @@ def _gather(engine: Engine, only: str | None) -> Report:
     report: Report = {"holders": [], "jobs": [], "groups": [], "partitions": []}
     for key in keys("lock"):
         report["holders"] += [{"name": name_of(key), **holder} for holder in holders(key)]
-        if last := run(history.last_run(engine, THREAD, key)):
-            report["jobs"].append({"name": name_of(key), **history.to_json(last)})
+        try:
+            if last := run(history.last_run(engine, THREAD, key)):
+                report["jobs"].append({"name": name_of(key), **history.to_json(last)})
+        except history.BadHistory as error:  # one job must not hide the others
+            complain(str(error))
+            report["jobs"].append({"name": name_of(key), **dict.fromkeys(history.Run._fields), "outcome": "unreadable"})
     for key in keys("members"):
         if members := holders(key):
             report["groups"].append({"name": name_of(key), "members": members})

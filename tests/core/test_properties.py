@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from leaderlib.core.deadline import Deadline
+from leaderlib.jobs.slots import Slots
 from leaderlib.partitions import assignment
 from leaderlib.partitions.layout import MAX_COPIES
 from leaderlib.partitions.planner import Placement, plan
 from leaderlib.records import encode, name_of
-from leaderlib.slots import Slots
 
 fractions = st.floats(0, 1)
 ttls = st.floats(0.1, 3600)

@@ -21,7 +21,7 @@ def clock():
 def nightly(fake, clock):
     """A job that runs `job.body`, and logs the day and attempt of each run in `job.runs`."""
 
-    @fake.connect(identity="me").scheduled("job", cron="0 0 * * *", timezone="Asia/Seoul")
+    @fake.connect(identity="me").scheduled("job", cron="0 0 * * *", timezone="Asia/Seoul", retry_delay=0.1)
     def job():
         run = leaderlib.current_run()
         job.runs.append(((run.slot - MIDNIGHT).days, run.attempt))
@@ -53,7 +53,8 @@ def test_a_job_that_always_fails_stops_at_its_attempts(nightly):
     for _ in range(3):
         with pytest.raises(ZeroDivisionError):
             nightly()
-    assert nightly() is leaderlib.SKIPPED
+    with pytest.raises(leaderlib.JobFailed, match="attempt 3 failed on 'me'"):
+        nightly()
     assert (nightly.runs, nightly.last_run().outcome) == ([(0, 1), (0, 2), (0, 3)], "failed")
 
 
@@ -79,9 +80,8 @@ def test_a_slot_from_a_clock_far_ahead_is_an_error_with_a_cure(nightly, clock):
     clock.shift(999 * DAY)
     nightly()
     clock.move_to(MIDNIGHT)
-    for call in nightly, nightly.serve:
-        with pytest.raises(leaderlib.ConfigError, match="reset"):
-            call()
+    with pytest.raises(leaderlib.ConfigError, match="reset"):
+        nightly()
     nightly.reset()
     assert nightly() == "result"
 

@@ -1,25 +1,21 @@
-"""When a scheduled job is due. Pure: the time comes in as an argument, and every slot is a datetime in UTC."""
+"""When a scheduled job is due. `Slots` is pure: the time comes in as an argument, and every slot is in UTC."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta, tzinfo
+from datetime import timezone as fixed_zone
 
 from leaderlib.durations import Duration, seconds
+from leaderlib.jobs.cron import Cron
 
 EARLY = timedelta(seconds=30)
 """How far the clocks of a fleet may differ without a slot being repeated or skipped."""
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_NICKNAMES = {
-    "@hourly": "0 * * * *",
-    "@daily": "0 0 * * *",
-    "@midnight": "0 0 * * *",
-    "@weekly": "0 0 * * 0",
-    "@monthly": "0 0 1 * *",
-    "@yearly": "0 0 1 1 *",
-    "@annually": "0 0 1 1 *",
-}
+
+
+def wall_clock() -> datetime:
+    return datetime.now(UTC)
 
 
 def _zone(name: str | tzinfo) -> tzinfo:
@@ -50,41 +46,32 @@ class Slots:
         self.zone = _zone(timezone)
         self._period = None if every is None else timedelta(seconds=seconds(every, "every", least=0.01, most=1e9))
         if cron is not None:
-            from cronsim import CronSimError
-
-            if not isinstance(cron, str):
-                raise TypeError(f"cron must be a str, not {type(cron).__name__}")
-            self._cron = _NICKNAMES.get(cron.strip().lower(), cron.strip())
-            try:
-                self.after(datetime.now(UTC))
-            except (CronSimError, StopIteration) as error:
-                raise ValueError(
-                    f"bad cron expression {cron!r} ({str(error) or 'it never fires'}): "
-                    f"write minute hour day month weekday, as in '0 0 * * *'"
-                ) from None
+            self._cron = Cron(cron, self.zone)
 
     def after(self, moment: datetime) -> datetime:
         """The first slot that is later than `moment`."""
         if self._period:
             return self.current(moment) + self._period
-        return next(slot for slot in self._walk(moment, reverse=False) if slot > moment)
+        return self._cron.after(moment.astimezone(UTC))
 
     def current(self, moment: datetime) -> datetime:
         """The last slot that is not later than `moment`."""
-        if self._period:
-            return moment - (moment - _EPOCH) % self._period
-        slot = next(slot for slot in self._walk(moment, reverse=True) if slot <= moment)
-        # Walking back leaves out the moment's own second, and can miss a slot in a repeated hour.
-        while (following := self.after(slot)) <= moment:
-            slot = following
-        return slot
+        moment = moment.astimezone(UTC)
+        return moment - (moment - _EPOCH) % self._period if self._period else self._cron.current(moment)
+
+    def before(self, moment: datetime) -> datetime:
+        """The last slot that is earlier than `moment`."""
+        return self.current(moment.astimezone(UTC) - timedelta.resolution)
 
     def meant(self, moment: datetime) -> datetime:
         """The slot that a call at `moment` is for: the coming one, if the call is only a little early."""
         current, coming = self.current(moment), self.after(moment)
         return coming if coming - moment <= min(EARLY, (coming - current) / 2) else current
 
-    def _walk(self, moment: datetime, *, reverse: bool) -> Iterator[datetime]:
-        from cronsim import CronSim
-
-        return (slot.astimezone(UTC) for slot in CronSim(self._cron, moment.astimezone(self.zone), reverse=reverse))
+    def local(self, slot: datetime) -> datetime:
+        """The same instant in the job's time zone."""
+        local = slot.astimezone(self.zone)
+        if local.astimezone(UTC) == slot.astimezone(UTC):
+            return local
+        # A tzinfo that ignores `fold` has one offset for both passes through a repeated hour.
+        return local.replace(tzinfo=fixed_zone(local.replace(tzinfo=UTC) - slot))

@@ -7,14 +7,19 @@ import re
 from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
-from leaderlib import history
-from leaderlib.checks import check_call, finished, is_coroutine_function
+from leaderlib.checks import check_call, check_flag, finished, is_coroutine_function
 from leaderlib.clock import now
-from leaderlib.core.drivers import FOREVER, THREAD, Driver, run
-from leaderlib.core.hold import Hold
+from leaderlib.core.campaign import Campaign
+from leaderlib.core.drivers import FOREVER, THREAD, Driver, Flag, run
+from leaderlib.core.engine import Engine
 from leaderlib.errors import Busy
-from leaderlib.history import Run
-from leaderlib.scheduled import Body, Schedule, reset
+from leaderlib.jobs import history
+from leaderlib.jobs.attempt import Attempt, Body
+from leaderlib.jobs.call import Call
+from leaderlib.jobs.history import Run
+from leaderlib.jobs.runner import Schedule
+from leaderlib.jobs.server import Server
+from leaderlib.lock import key_of
 from leaderlib.singletons import Skipped, skip
 
 P = ParamSpec("P")
@@ -24,10 +29,16 @@ R_co = TypeVar("R_co", covariant=True)
 
 class Job(Protocol[P, R_co]):
     def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> R_co:
-        """Run the current slot. Returns SKIPPED if it is done or another is running it."""
+        """Run the current slot, or return SKIPPED once it is done. With `wait=False`, also while another has the job.
+
+        Raises JobFailed if the slot has used up its attempts, and Busy if the next slot falls due during the wait.
+        """
 
     def serve(self, *arguments: P.args, **keywords: P.kwargs) -> None:
-        """Run each slot as it comes, until `stop`. Failures are logged and outages ridden out. Raises ConfigError."""
+        """Run each slot as it comes, until `stop`. Failures are logged, and outages and refusals ridden out.
+
+        Raises ConfigError for a refused login or an unsafe server at first contact.
+        """
 
     def stop(self) -> None:
         """End `serve`, and wait for a run that is under way."""
@@ -56,10 +67,16 @@ class JobDecorator(Protocol):
     def __call__(self, function: Callable[P, R], /) -> Job[P, R | Skipped]: ...
 
 
-def job(schedule: Schedule, function: Callable[..., Any]) -> Any:
+def decorator(engine: Callable[[], Engine], schedule: Schedule, wait: bool) -> JobDecorator:
+    key_of(schedule.name)
+    check_flag(wait, "wait")
+    return functools.partial(_job, engine, schedule, wait)
+
+
+def _job(engine: Callable[[], Engine], schedule: Schedule, wait: bool, function: Callable[..., Any]) -> Any:
     from inspect import signature
 
-    steps = _Steps(schedule, function)
+    steps = _Steps(engine, schedule, wait, function)
     if re.search(r"\{\w", schedule.name) and any(
         f"{{{each}" in schedule.name for each in signature(function).parameters
     ):
@@ -70,7 +87,7 @@ def job(schedule: Schedule, function: Callable[..., Any]) -> Any:
 
     def awaitable(method: Callable[..., Coroutine[Any, Any, R]]) -> Callable[..., Coroutine[Any, Any, R]]:
         async def twin(*arguments: Any, **keywords: Any) -> R:
-            return await method(schedule.engine().loop_driver, *arguments, **keywords)
+            return await method(engine().loop_driver, *arguments, **keywords)
 
         return twin
 
@@ -86,44 +103,56 @@ def job(schedule: Schedule, function: Callable[..., Any]) -> Any:
 
 
 class _Steps:
-    def __init__(self, schedule: Schedule, function: Callable[..., Any]) -> None:
+    def __init__(
+        self, engine: Callable[[], Engine], schedule: Schedule, wait: bool, function: Callable[..., Any]
+    ) -> None:
         self.is_async = is_coroutine_function(function)
+        self._engine = engine
         self._schedule = schedule
+        self._wait = wait
         self._function = function
+        self._campaigns: list[Campaign] = []
 
     def _body(self, driver: Driver, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Body[Any]:
         if self.is_async:
             return lambda _: self._function(*arguments, **keywords)
-        return lambda _: driver.call_user(lambda: finished(self._function(*arguments, **keywords)))
+
+        def call(attempt: Attempt) -> Any:
+            result = finished(self._function(*arguments, **keywords))
+            attempt.returned = True
+            return result
+
+        return lambda attempt: driver.call_user(call, attempt)
 
     async def call(self, driver: Driver, /, *arguments: Any, **keywords: Any) -> Any:
-        started, ran, reason = now(), False, "its slot is done, or has had all its attempts"
-
-        async def body(hold: Hold) -> Any:
-            nonlocal ran
-            ran = True
-            return await self._body(driver, arguments, keywords)(hold)
-
+        engine, started, reason = self._engine(), now(), "its slot is done"
+        body = self._body(driver, arguments, keywords)
+        call = Call(engine, driver, self._schedule, body, cancel=self.is_async, stop=Flag())
         try:
-            result = await self._schedule.once(driver, body, cancel=self.is_async)
-            if ran:
+            result = await call.run(FOREVER if self._wait else 0)
+            if call.ran:
                 return result
         except Busy as busy:
-            if ran:
+            if call.ran or self._wait:
                 raise
             reason = str(busy)
-        return skip(self._schedule.engine(), self._schedule.name, started, reason)
+        return skip(engine, self._schedule.name, started, reason)
 
     async def serve(self, driver: Driver, /, *arguments: Any, **keywords: Any) -> None:
         check_call(self._function, *arguments, **keywords)
-        await self._schedule.serve(driver, self._body(driver, arguments, keywords), cancel=self.is_async)
+        campaign, body = Campaign(self._engine()), self._body(driver, arguments, keywords)
+        self._campaigns.append(campaign)
+        try:
+            await Server(campaign, driver, self._schedule, body, cancel=self.is_async).run()
+        finally:
+            self._campaigns.remove(campaign)
 
     async def stop(self, driver: Driver) -> None:
-        for campaign in self._schedule.campaigns.copy():
+        for campaign in self._campaigns.copy():
             await campaign.stop(driver)
 
     async def last_run(self, driver: Driver) -> Run | None:
-        return await history.last_run(self._schedule.engine(), driver, self._schedule.key)
+        return await history.last_run(self._engine(), driver, key_of(self._schedule.name))
 
     async def reset(self, driver: Driver) -> None:
-        await reset(self._schedule.engine(), driver, self._schedule.name, FOREVER)
+        await history.reset(self._engine(), driver, self._schedule.name, FOREVER)
