@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from functools import partial
 from types import AsyncGeneratorType, CoroutineType
 from typing import TypeVar
+
+from leaderlib.decorators import check_order
 
 R = TypeVar("R")
 
@@ -22,14 +25,21 @@ def check_count(value: int, what: str) -> None:
 
 
 def is_coroutine_function(function: Callable[..., object]) -> bool:
+    """`is_async`, for a function that is being decorated. Also raises TypeError for decorators in the wrong order."""
+    check_order(function)
+    return is_async(function)
+
+
+def is_async(function: Callable[..., object]) -> bool:
     """Raises TypeError for what cannot be run under a lease at all."""
     import inspect
 
     if not callable(function):
-        hint = ": put @classmethod above this decorator" * isinstance(function, classmethod)
-        raise TypeError(f"expected a function, not {type(function).__name__}{hint}")
-    inner = inspect.unwrap(function)
-    if any(inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each) for each in (function, inner)):
+        raise TypeError(f"expected a function, not {type(function).__name__}")
+    while isinstance(function, partial):
+        function = function.func
+    layers = function, inspect.unwrap(function), type(function).__call__
+    if any(inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each) for each in layers):
         raise TypeError("a generator would run after its lease was released: use `with coordinator.lock()` inside it")
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import enum
 import functools
-import re
 import sys
 from collections.abc import Callable, Coroutine
 from types import FunctionType
 from typing import Any, Final, ParamSpec, Protocol, TypeVar, overload
 
+from leaderlib import templates
 from leaderlib.checks import check_flag, finished, is_coroutine_function
 from leaderlib.clock import now
 from leaderlib.core.engine import Engine
+from leaderlib.decorators import caller, is_being_defined
 from leaderlib.durations import Duration
 from leaderlib.errors import Busy
 from leaderlib.events import Event, log
@@ -20,8 +21,6 @@ from leaderlib.lock import Lock, key_of, terms_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-_ADDRESS = " object at 0x"
 
 
 class Skipped(enum.Enum):
@@ -54,9 +53,12 @@ class Decorator(Protocol):
 class Singleton:
     """`@singleton`, with or without arguments: runs a function, method or coroutine under a lock.
 
-    `name` is a template over the arguments, such as "sync/{account_id}", or a callable that takes them; by default,
-    the function's module and qualified name. While another runs it, a call returns SKIPPED; with `wait=True` it
-    waits, and raises Busy after `timeout`. An outage raises Unavailable, and a lease lost meanwhile LeaseLost.
+    `name` is a template over the arguments, such as "sync/{account_id}", or a function that takes them, which is
+    passed as `name=` unless it is a lambda; by default, the function's module and qualified name. While another runs
+    it, a call returns SKIPPED; with `wait=True` it waits, and raises Busy after `timeout`. An outage raises
+    Unavailable, and a lease lost meanwhile LeaseLost.
+
+    It goes directly above the `def`. Above a task, a command or a route, which would go around it, it raises TypeError.
     """
 
     def __init__(self, engine: Callable[[], Engine]) -> None:
@@ -79,9 +81,11 @@ class Singleton:
     ) -> Decorator: ...
 
     def __call__(self, *first: Any, **options: Any) -> Any:
-        # A lone callable is the function to decorate, unless it is a lambda: that could not name itself.
-        if len(first) == 1 and not options and callable(first[0]) and getattr(first[0], "__name__", "") != "<lambda>":
-            return self._decorator()(first[0])
+        # A lambda could not name itself as a job, so it computes the name.
+        if first and not _is_lambda(first[0]) and (callable(first[0]) or hasattr(type(first[0]), "__get__")):
+            if len(first) > 1 or options:
+                raise _not_a_name(first[0])
+            return self._decorator()(first[0], _misuse_check(first[0]))
         return self._decorator(*first, **options)
 
     def _decorator(
@@ -91,7 +95,7 @@ class Singleton:
         wait: bool = False,
         timeout: Duration | None = None,
         max_hold: Duration | None = None,
-    ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    ) -> Callable[..., Callable[..., Any]]:
         check_flag(wait, "wait")
         if name is not None and not callable(name):
             key_of(name)
@@ -99,9 +103,9 @@ class Singleton:
             raise ValueError("timeout bounds the wait for another holder: pass wait=True with it")
         terms = terms_of(timeout if wait else 0, max_hold)
 
-        def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        def decorate(function: Callable[..., Any], check: Callable[[object], None] | None = None) -> Callable[..., Any]:
             is_async = is_coroutine_function(function)
-            name_for = name if callable(name) else _template(name, function)
+            name_for = _namer(name, function)
 
             def lock_for(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[str, Lock]:
                 text = name_for(*arguments, **keywords)
@@ -109,8 +113,8 @@ class Singleton:
 
             @functools.wraps(function)
             def call(*arguments: Any, **keywords: Any) -> Any:
-                if name is None and len(arguments) == 1 and _same_parameters(function, arguments[0]):
-                    return self._decorator(function)(arguments[0])  # it was `@singleton(name_for)` after all
+                if check and len(arguments) == 1 and not keywords:
+                    check(arguments[0])
                 (text, lock), started, granted = lock_for(arguments, keywords), now(), False
                 try:
                     with lock:
@@ -144,43 +148,43 @@ def skip(engine: Engine, name: str, started: float, reason: str) -> Skipped:
     return SKIPPED
 
 
-def _same_parameters(function: object, other: object) -> bool:
-    if type(other) is not FunctionType or type(function) is not FunctionType:
-        return False
-    from inspect import signature
-
-    return list(signature(function).parameters) == list(signature(other).parameters)
+def _is_lambda(function: object) -> bool:
+    return isinstance(function, FunctionType) and function.__name__ == "<lambda>"
 
 
-def _template(name: str | None, function: Callable[..., object]) -> Callable[..., str]:
-    import inspect
-    import string
+def _not_a_name(function: object) -> TypeError:
+    name = getattr(function, "__name__", "function")
+    return TypeError(
+        f"singleton({name}, ...) does not say whether {name} computes the name or is the job: "
+        f"write singleton(name={name}) for the first, or singleton()({name}) for the second"
+    )
 
+
+def _misuse_check(function: object) -> Callable[[object], None]:
+    """`singleton(f)` guards `f`. If `f` was meant to compute the name, the result is next applied to the real job.
+
+    The arguments cannot tell that from a call of `f` with a callback, but the place of the call can: it is in the
+    same expression, or it is a decorator.
+    """
+    frame = caller()
+    if is_being_defined(function, frame):  # a plain `@singleton`
+        return lambda _: None
+    made_at = frame.f_code, frame.f_lineno
+
+    def check(argument: object) -> None:
+        if callable(argument) or hasattr(type(argument), "__get__"):
+            frame = caller()
+            if (frame.f_code, frame.f_lineno) == made_at or is_being_defined(argument, frame):
+                raise _not_a_name(function)
+
+    return check
+
+
+def _namer(name: str | Callable[..., str] | None, function: Callable[..., object]) -> Callable[..., str]:
     if name is None:
         default = _qualified_name(function)
         return lambda *_, **__: default
-    try:
-        fields = [field for _, field, _, _ in string.Formatter().parse(name) if field is not None]
-    except ValueError as error:
-        raise ValueError(f"the name {name!r} is not a template ({error}): write a literal brace twice") from None
-    if not fields:
-        fixed = name.format()
-        return lambda *_, **__: fixed
-    signature = inspect.signature(function)
-    for field in fields:
-        if re.split(r"[.\[]", field)[0] not in signature.parameters:
-            valid = ", ".join(signature.parameters) or "none"
-            raise ValueError(f"the name {name!r} uses {{{field}}}, which is not a parameter; the function has: {valid}")
-
-    def fill(*arguments: object, **keywords: object) -> str:
-        bound = signature.bind(*arguments, **keywords)
-        bound.apply_defaults()
-        text = name.format_map(bound.arguments)
-        if _ADDRESS in text and not any(_ADDRESS in v for v in bound.arguments.values() if isinstance(v, str)):
-            raise ValueError(f"the name {text!r} holds an address, which no other process shares: use an id instead")
-        return text
-
-    return fill
+    return templates.from_function(name) if callable(name) else templates.from_template(name, function)
 
 
 def _qualified_name(function: Callable[..., object]) -> str:

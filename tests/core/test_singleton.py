@@ -1,7 +1,12 @@
 import asyncio
+import dataclasses
+import functools
 import inspect
 import subprocess
 import sys
+import uuid
+import weakref
+from unittest import mock
 
 import pytest
 from mypy import api as mypy
@@ -46,7 +51,7 @@ def test_it_suits_methods_coroutines_and_callable_names(fake):
     assert Account().method() == "account/7"
     assert asyncio.run(bare()) == f"{__name__}.{bare.__qualname__}"
     assert singleton(lambda number: f"lambda/{number}")(named)(1) == "lambda/1"
-    assert singleton(name_for)(named)(2) == singleton(name=name_for)(named)(2) == "def/2"
+    assert singleton(name=name_for)(named)(2) == "def/2"
 
 
 def test_with_wait_it_takes_its_turn(fake):
@@ -122,3 +127,88 @@ def test_a_decorated_function_keeps_its_types_and_shows_that_it_may_be_skipped(t
         ["--strict", "--config-file=", "--follow-imports=silent", f"--cache-dir={tmp_path}", "-c", TYPED]
     )
     assert status == 0, report
+
+
+class Printer:
+    def __repr__(self):
+        return f"Printer({id(self):#x})"
+
+
+@dataclasses.dataclass
+class Order:
+    parts: object
+
+
+UNSHARED = {
+    "function": (until_queued, "address"),
+    "method": (Printer().__eq__, "address"),
+    "generator": ((each for each in ""), "address"),
+    "partial": (functools.partial(until_queued), "address"),
+    "weak reference": (weakref.ref(Order), "address"),
+    "own repr": ([Printer()], "address"),
+    "mock": (mock.Mock(), "address"),
+    "set": ({"a", "b"}, "set"),
+    "nested set": (Order({"tags": frozenset("ab")}), "set"),
+}
+
+
+@pytest.mark.parametrize("name", ["run/{thing}", lambda thing, note: f"run/{thing}"], ids=["template", "function"])
+@pytest.mark.parametrize(("thing", "cause"), UNSHARED.values(), ids=UNSHARED)
+def test_a_name_that_would_differ_between_processes_is_refused(fake, name, thing, cause):
+    with pytest.raises(ValueError, match=cause):
+        leaderlib.singleton(name)(lambda thing, note: None)(thing, "<another object at 0x10>")
+
+
+@pytest.mark.parametrize("name", ["run/{thing}", lambda thing: f"run/{thing}"], ids=["template", "function"])
+@pytest.mark.parametrize(
+    "thing", ["<Foo object at 0x7f00aa>", "{'a', 'b'}", "0xdeadbeef", 10**14, uuid.UUID(int=7), {"a": 1, "b": 2}]
+)
+def test_data_that_only_looks_like_an_address_or_a_set_is_a_name(fake, name, thing):
+    assert leaderlib.singleton(name)(lambda thing: leaderlib.current_lease().name)(thing) == f"run/{thing}"
+
+
+def test_a_sorted_set_is_a_name_and_an_address_that_was_filled_in_early_is_not(fake):
+    assert leaderlib.singleton(lambda ids: f"{{run}}/{sorted(ids)}")(len)({1, 2}) == 2
+    with pytest.raises(ValueError, match="address"):
+        leaderlib.singleton(f"run/{object()}")(len)
+
+
+def test_a_function_that_computes_the_name_must_be_passed_as_name(fake):
+    def key(account):
+        return f"sync/{account}"
+
+    def same_parameters(account): ...
+
+    refused = functools.partial(pytest.raises, TypeError, match=r"write singleton\(name=key\)")
+    with refused():
+
+        @leaderlib.singleton(key)
+        def sync(account_id): ...
+
+    kept = leaderlib.singleton(key)
+    with refused():
+
+        @kept
+        async def later(account_id): ...
+
+    with refused():
+        leaderlib.singleton(key)(same_parameters)
+    with refused():
+        leaderlib.singleton(key, wait=True)
+
+
+def test_a_call_whose_argument_is_a_function_is_a_real_call(fake):
+    def apply(callback):
+        return callback(1)
+
+    guarded = leaderlib.singleton(apply)
+
+    @leaderlib.singleton
+    def decorated(callback):
+        return callback(1)
+
+    @decorated
+    def result(callback):
+        return 2
+
+    assert (result, guarded(lambda callback: 2), decorated(lambda callback: 2)) == (2, 2, 2)
