@@ -1,7 +1,13 @@
-"""Consul, through its HTTP API. A claim is a key locked by a session, and a token is that key's create index."""
+"""Consul, through its HTTP API. A claim is a key locked by a session, and a token is that key's create index.
+
+Consul ends a session early when its agent leaves or an operator says so, and its lock-delay does not always keep a
+successor out: it is checked before the Raft commit, and no snapshot holds it. So a lease also has a *marker*, a key
+that no session owns and that a release deletes. Whoever finds a marker with no claim waits out that session's TTL.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import os
@@ -12,11 +18,13 @@ from typing import Any, Self
 
 from leaderlib.clock import now
 from leaderlib.contract import Backend, Claim, Finding, Grant, NotYet, Record, SessionGone, claim_id
-from leaderlib.errors import ConfigError
+from leaderlib.errors import ConfigError, Unavailable
 from leaderlib.url import Url
 
+from .transport.claims import is_lease
 from .transport.http import HttpClient, header, tls_from
 from .transport.http_connection import Reply
+from .transport.sightings import Sightings
 from .transport.streams import CONNECT_TIMEOUT, SILENCE, Stream, Streams
 
 _OPERATIONS = 64  # the most that one transaction may hold
@@ -25,7 +33,7 @@ _FEW_CLAIMS = 4 * _OPERATIONS  # beyond this, one listing is quicker than a chec
 
 
 class ConsulBackend(Backend):
-    """Under `<namespace>/<key>/` stand `claim` (exclusive), `claim/<id>` (shared) and `value`."""
+    """Under `<namespace>/<key>/` stand `claim` (exclusive), `claim/<id>` (shared), `marker` and `value`."""
 
     def __init__(self, url: Url) -> None:
         secure = url.scheme == "consuls"
@@ -38,6 +46,7 @@ class ConsulBackend(Backend):
         self._headers = header("X-Consul-Token", token) if token else ""
         self._http = HttpClient("Consul", url.endpoints(8500), tls_from(url) if secure else None)
         self._may_read = False
+        self._granted_ttl = 0
         self.forked()
 
     @classmethod
@@ -51,14 +60,16 @@ class ConsulBackend(Backend):
             hours, minutes, seconds = map(float, minimum.groups("0"))
             ttl = math.ceil(3600 * hours + 60 * minutes + seconds)
             reply = self._create_session(ttl, deadline)
-        return Grant(self._parse(reply)["ID"], min(ttl, _LONGEST_LOCK_DELAY))
+        session, ttl = self._field(reply, "ID"), min(ttl, _LONGEST_LOCK_DELAY)
+        self._granted_ttl = max(self._granted_ttl, ttl)
+        return Grant(session, ttl)
 
     def _create_session(self, ttl: int, deadline: float) -> Reply:
         session = {
             "Name": f"leaderlib {self.namespace}",
             "TTL": f"{ttl}s",
             "Behavior": "delete",
-            # A session can end early, as when its agent leaves. Only the lock-delay keeps a successor out then.
+            # Release 0.1.0 reads no markers, so only this keeps it out after a session has ended early.
             "LockDelay": f"{min(ttl, _LONGEST_LOCK_DELAY)}s",
             # The default check would end the session when its agent fails, though another agent can renew it.
             "Checks": [],
@@ -67,18 +78,26 @@ class ConsulBackend(Backend):
         return self._request("PUT", "session/create", deadline, session, urgent=True)
 
     def renew(self, session: str, claims: Sequence[Claim], deadline: float) -> Collection[str]:
+        standing = self._renew(session, claims, deadline)
+        if now() >= self._sweep_at:
+            with contextlib.suppress(Unavailable, ConfigError):
+                self._sweep(deadline)
+        return standing
+
+    def _renew(self, session: str, claims: Sequence[Claim], deadline: float) -> Collection[str]:
         reply = self._request("PUT", f"session/renew/{session}", deadline, urgent=True)
-        if reply.status == 404:
+        if reply.status == 404 and session.encode() in reply.body:
             # A server that restarts and is elected at once denies every session until it has replayed its log.
             if self._get(f"session/info/{session}?consistent", deadline, urgent=True):
                 raise self._http.unavailable(reply, "its new leader was not ready")
             raise SessionGone
-        self._parse(reply)
+        if reply.status != 200 or not isinstance(reply.json(), list) or session.encode() not in reply.body:
+            raise self._error(reply._replace(body=reply.body.replace(session.encode(), b"...")))
         # A deposed leader still takes renewals, so a consistent read must follow.
         if not claims and not self._get(f"session/info/{session}?consistent", deadline, urgent=True):
             raise SessionGone
         if len(claims) > _FEW_CLAIMS:
-            return [_record(entry).id for entry in self._held(session, deadline)]
+            return [_record(entry).id for entry in self._entries(deadline) if entry.get("Session") == session]
         standing: list[str] = []
         for batch in _batches(claims):
             checks = [_operation("check-index", self._path(claim), Index=claim.token) for claim in batch]
@@ -86,20 +105,47 @@ class ConsulBackend(Backend):
             standing += [c.id for n, c in enumerate(batch) if n not in errors or self._find(c, deadline, urgent=True)]
         return standing
 
+    def _sweep(self, deadline: float) -> None:
+        """Wait out dead sessions on behalf of later callers, and clear their markers away."""
+        self._sweep_at = now() + self._granted_ttl
+        paths = set(self._list("?keys", deadline, urgent=True))
+        self._sweep_at += len(paths) / 100  # caps the cost in a large namespace
+        if any(_is_marker(path) and _beside(path, "claim") not in paths for path in paths):
+            entries = {entry["Key"]: entry for entry in self._entries(deadline)}
+            left = [
+                each for path, each in entries.items() if _is_marker(path) and _beside(path, "claim") not in entries
+            ]
+            self._delete_all([marker for marker in left if self._lapses_in(marker) <= 0], deadline)
+
     def close(self, session: str, deadline: float) -> None:
-        # Keys that are deleted first escape the lock-delay.
-        for batch in _batches(self._held(session, deadline)):
+        entries = self._entries(deadline)
+        markers = [entry for entry in entries if _is_marker(entry["Key"]) and _owner(entry)[0] == session]
+        # Keys that are deleted before the session ends escape the lock-delay.
+        self._delete_all(markers + [entry for entry in entries if entry.get("Session") == session], deadline)
+        reply = self._request("PUT", f"session/destroy/{session}", deadline, urgent=True)
+        if reply.status != 200 or reply.json() is not True:
+            raise self._error(reply._replace(body=reply.body.replace(session.encode(), b"...")))
+
+    def _delete_all(self, entries: Sequence[Any], deadline: float) -> None:
+        """Those that have not changed since they were read."""
+        for batch in _batches(entries):
             while batch:
                 _, errors = self._transact([_delete(entry) for entry in batch], deadline, urgent=True)
                 batch = [entry for n, entry in enumerate(batch) if errors and n not in errors]
-        self._parse(self._request("PUT", f"session/destroy/{session}", deadline, urgent=True))
 
     def claim(self, claim: Claim, unless: str | None, deadline: float) -> Record | None:
+        return self._claim(claim, unless, 0, deadline)
+
+    def _claim(self, claim: Claim, unless: str | None, marker_index: int, deadline: float) -> Record | None:
+        """`marker_index` is that of a marker that has been waited out, or 0 to demand that there is none."""
         path = self._path(claim)
         operations = [
             _operation("check-not-exists", path),  # `lock` alone would let a session take its own key twice
             _operation("lock", path, Value=_encode(claim.data), Session=claim.session),
         ]
+        if leased := is_lease(claim):
+            owner = f'{{"v":1,"session":"{claim.session}","ttl":{self._granted_ttl or _LONGEST_LOCK_DELAY}}}'
+            operations.append(_operation("cas", _beside(path, "marker"), Value=_encode(owner), Index=marker_index))
         if unless and not claim.shared:
             operations.append(_operation("check-not-exists", f"{self.namespace}/{unless}/claim"))
         results, errors = self._transact(operations, deadline, once=True)
@@ -107,21 +153,45 @@ class ConsulBackend(Backend):
             return Record(claim.id, results[0]["KV"]["CreateIndex"], claim.data)
         if "invalid session" in errors.get(1, ""):
             raise SessionGone
-        if "lock delay" in errors.get(1, ""):
-            # Consul neither says when the delay ends nor wakes a blocking query then.
-            raise NotYet(
-                "Consul's lock-delay is running, since the last holder's session ended without a release", 0.25
-            )
-        entries = self._get(f"kv/{_quote(path)}?consistent", deadline) if 0 in errors else None
-        return _record(entries[0]) if entries else None
+        if 0 in errors:
+            entries = self._get(f"kv/{_quote(path)}?consistent", deadline)
+            return _record(entries[0]) if entries else None
+        delayed = "lock delay" in errors.get(1, "")
+        if leased and (delayed or 2 in errors):
+            # One transaction, or the marker could be that of a new holder.
+            look = [_operation("check-not-exists", path), _operation("get", _beside(path, "marker"))]
+            found, changed = self._transact(look, deadline)
+            if 0 in changed:  # a claim that won the race with the lock-delay, and perhaps this one
+                entries = self._get(f"kv/{_quote(path)}?consistent", deadline)
+                return _record(entries[0]) if entries else None
+            if found and self._lapses_in(found[0]["KV"]) > 0:
+                delayed = True
+            elif found and not delayed and not marker_index:
+                return self._claim(claim, unless, found[0]["KV"]["ModifyIndex"], deadline)
+        if delayed:
+            # Consul neither says when its lock-delay ends nor wakes a blocking query then.
+            raise NotYet("the last holder's Consul session ended without a release, so its TTL must pass", 0.25)
+        return None
+
+    def _lapses_in(self, marker: Any) -> float:
+        """For a marker that was seen without its claim. One sighting serves for all the names of that session."""
+        return self._sightings.lapses_in(*_owner(marker))
 
     def release(self, claim: Claim, deadline: float) -> None:
         path = self._path(claim)
+
+        def unmark(token: int) -> list[object]:
+            return [_operation("delete-cas", _beside(path, "marker"), Index=token)] if is_lease(claim) else []
+
         if claim.token:
             ours = _operation("check-session", path, Session=claim.session)
-            if not self._transact([ours, _operation("delete-cas", path, Index=claim.token)], deadline)[1]:
+            delete = _operation("delete-cas", path, Index=claim.token)
+            if not self._transact([ours, delete, *unmark(claim.token)], deadline)[1]:
                 return
-        if entry := self._find(claim, deadline):
+        entry = self._find(claim, deadline)
+        if (token := entry["CreateIndex"] if entry else claim.token) and unmark(token):
+            self._transact(unmark(token), deadline)  # by itself, since the claim may be gone or have no marker
+        if entry:
             self._transact([_delete(entry)], deadline)
 
     def read(self, key: str, deadline: float) -> list[Record]:
@@ -132,13 +202,19 @@ class ConsulBackend(Backend):
         return _decode(entries[0]) if entries else None
 
     def store(self, guard: Claim, value: str, deadline: float) -> bool:
-        if not (entry := self._find(guard, deadline)):
-            return False
-        operations = [
-            _operation("check-index", entry["Key"], Index=entry["ModifyIndex"]),
-            _operation("set", f"{self.namespace}/{guard.key}/value", Value=_encode(value)),
-        ]
-        return not self._transact(operations, deadline)[1]
+        path = self._path(guard)
+        while True:
+            entries = {entry["Key"]: entry for entry in self._list(f"{guard.key}/?recurse", deadline, certain=True)}
+            if path not in entries or _record(entries[path]).id != guard.id:
+                return False
+            # The swap fails a write that lands late. Without the flags, an equal value would keep its index.
+            index = entries.get(_beside(path, "value"), {}).get("ModifyIndex", 0)
+            operations = [
+                _operation("check-index", path, Index=entries[path]["ModifyIndex"]),
+                _operation("cas", _beside(path, "value"), Value=_encode(value), Index=index, Flags=index),
+            ]
+            if not self._transact(operations, deadline)[1]:
+                return True
 
     def keys(self, kind: str, deadline: float) -> Collection[str]:
         return {_topics(path)[0] for path in self._list(f"{kind}/?keys", deadline)}
@@ -150,11 +226,16 @@ class ConsulBackend(Backend):
         self._streams.unwatch(topic)
 
     def diagnose(self, deadline: float) -> list[Finding]:
-        findings = [Finding("servers", str(len(self._get("status/peers", deadline))))]
+        reply = self._request("GET", "status/peers", deadline)
+        if reply.status != 200 or not isinstance(peers := reply.json(), list):
+            raise self._error(reply)
+        findings = [Finding("servers", str(len(peers)))]
         reply = self._request("GET", "agent/self", deadline)
         if reply.status == 403:
-            return [*findings, Finding("version", "unknown, since the token may not read the agent")]
-        agent = self._parse(reply)
+            result = "unknown, as is the version: the token may not read the agent, which may be a -dev one"
+            return [*findings, Finding("storage", result, 'run doctor with a token that has read on agent_prefix ""')]
+        self._field(reply, "Config")
+        agent = reply.json()
         findings.append(Finding("version", f"Consul {agent['Config']['Version']}"))
         if agent.get("DebugConfig", {}).get("DevMode"):
             result = "in memory (-dev): a restart forgets the holders and starts the tokens again"
@@ -168,6 +249,8 @@ class ConsulBackend(Backend):
     def forked(self) -> None:
         self._http.forked()
         self._streams = Streams(self._follow)
+        self._sightings = Sightings()
+        self._sweep_at = 0.0
 
     def _path(self, claim: Claim) -> str:
         path = f"{self.namespace}/{claim.key}/claim"
@@ -178,13 +261,13 @@ class ConsulBackend(Backend):
         entries = self._get(f"kv/{_quote(self._path(claim))}?consistent", deadline, urgent=urgent)
         return entries[0] if entries and _record(entries[0]).id == claim.id else None
 
-    def _held(self, session: str, deadline: float) -> list[Any]:
-        entries = self._list("?recurse", deadline, urgent=True)
-        return [entry for entry in entries if entry.get("Session") == session]
+    def _entries(self, deadline: float) -> Any:
+        return self._list("?recurse", deadline, urgent=True, certain=True)
 
-    def _list(self, query: str, deadline: float, *, urgent: bool = False) -> Any:
+    def _list(self, query: str, deadline: float, *, urgent: bool = False, certain: bool = False) -> Any:
+        """Unless `certain`, the right to read is checked only at first, and after a denial."""
         found = self._get(f"kv/{_quote(f'{self.namespace}/{query}')}&consistent", deadline, urgent=urgent)
-        if not found and not self._may_read:
+        if not found and (certain or not self._may_read):
             # A listing silently leaves out what the token may not see. A read of one key is refused aloud.
             self._get(f"kv/{_quote(self.namespace)}/", deadline, urgent=urgent)
         self._may_read = True
@@ -249,8 +332,8 @@ class ConsulBackend(Backend):
         """The results, or else the reason for each operation that failed, by its position."""
         reply = self._request("PUT", "txn?consistent", deadline, operations, urgent=urgent, once=once)
         if reply.status != 409:
-            return self._parse(reply)["Results"], {}
-        errors = {error["OpIndex"]: error["What"] for error in json.loads(reply.body)["Errors"]}
+            return self._field(reply, "Results"), {}
+        errors = {error["OpIndex"]: error["What"] for error in self._field(reply, "Errors", 409)}
         if any("Permission denied" in reason for reason in errors.values()):  # the same status as a lost race
             raise self._denied()
         return None, errors
@@ -265,25 +348,31 @@ class ConsulBackend(Backend):
         return self._http.request(method, f"/v1/{path}", self._headers, text, deadline, urgent=urgent, once=once)
 
     def _parse(self, reply: Reply) -> Any:
-        if reply.status == 404 and b"x-consul-index" in reply.headers:
-            return None
-        if reply.status != 200 or not reply.body.startswith((b"{", b"[", b"true", b"null")):
+        """The result of a read. Only Consul's own header makes a 404 or an empty list mean that nothing is there."""
+        if reply.status not in (200, 404) or b"x-consul-index" not in reply.headers:
             raise self._error(reply)
-        return json.loads(reply.body)
+        return reply.json() if reply.status == 200 else None
+
+    def _field(self, reply: Reply, name: str, status: int = 200) -> Any:
+        if reply.status != status or not isinstance(body := reply.json(), dict) or name not in body:
+            raise self._error(reply)
+        return body[name]
 
     def _error(self, reply: Reply) -> Exception:
-        text, consul = reply.text, f"Consul at {reply.endpoint}"
+        text = "" if reply.text.startswith("<") else reply.text  # a gateway's page may say anything
+        consul = f"Consul at {reply.endpoint}"
         if "ACL not found" in text:
+            self._http.leave(reply)
             return ConfigError(f"{consul} does not know the ACL token: check ?token= or CONSUL_HTTP_TOKEN")
-        if reply.status == 403 or "Permission denied" in text:
+        if "Permission denied" in text:
+            self._http.leave(reply)
             return self._denied()
         if "HTTPS server" in text:
             return ConfigError(f"{consul} expects TLS: write consuls://")
-        if reply.status < 500 and reply.status not in (408, 429):
-            return ConfigError(f"{consul} gave an unexpected reply ({reply.status} {text}): check the host and port")
-        return self._http.unavailable(reply, text)
+        return self._http.unexpected(reply, "check the host and port, and any gateway before it")
 
     def _denied(self) -> ConfigError:
+        self._may_read = False
         return ConfigError(
             f"{self._http.name} denied permission: give ?token= or CONSUL_HTTP_TOKEN an ACL token with write on "
             f'key_prefix "{self.namespace}/" and on session_prefix ""'
@@ -296,6 +385,23 @@ def _operation(verb: str, path: str, **fields: object) -> object:
 
 def _delete(entry: Any) -> object:
     return _operation("delete-cas", entry["Key"], Index=entry["ModifyIndex"])
+
+
+def _beside(path: str, name: str) -> str:
+    return f"{path.rpartition('/')[0]}/{name}"
+
+
+def _is_marker(path: str) -> bool:
+    return path.endswith("/marker") and path.count("/") == 3
+
+
+def _owner(marker: Any) -> tuple[str, float]:
+    """A marker's session and TTL. One that cannot be read is waited out for the longest that there is."""
+    try:
+        fields = json.loads(_decode(marker))
+        return str(fields["session"]), float(fields["ttl"])
+    except (ValueError, LookupError, TypeError):
+        return str(marker["ModifyIndex"]), _LONGEST_LOCK_DELAY
 
 
 def _batches(items: Sequence[Any]) -> list[Sequence[Any]]:

@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import ssl
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from leaderlib.clock import now, time_left
+from leaderlib.contract import Refused
 from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
-from leaderlib.url import Endpoint, Url
+from leaderlib.url import TLS_OPTIONS, Endpoint, Url
 
 from .failures import CHECK_TLS, reason, unreachable
 from .http_connection import Connection, Reply
@@ -95,10 +97,30 @@ class HttpClient:
             self._frugal.discard(connection)
             self._put_back(connection)
 
+    def leave(self, reply: Reply) -> None:
+        """Send the next call to another endpoint, which may know a login that this one does not."""
+        self._rotation.leave(reply.endpoint)
+
     def unavailable(self, reply: Reply, cause: str) -> Unavailable:
         """The error for an endpoint that replied but cannot serve. The next call goes to another."""
         self._rotation.leave(reply.endpoint)
         return Unavailable(f"{self._rotation.service} at {reply.endpoint} cannot serve requests ({cause})")
+
+    def refused(self, reply: Reply, problem: str) -> Refused | Unavailable:
+        """The error for a reply that is no verdict on the login. The next call goes to another endpoint.
+
+        Only the last endpoint's is Refused, so that a first call, which is not repeated after that, has tried all.
+        """
+        self._rotation.leave(reply.endpoint)
+        kind = Refused if reply.endpoint == self._rotation.endpoints[-1] else Unavailable
+        return kind(f"{self._rotation.service} at {reply.endpoint} {problem}")
+
+    def unexpected(self, reply: Reply, cure: str) -> Refused | Unavailable:
+        """The error for a reply that is not the service's own, such as a gateway's page. It proves nothing."""
+        cause = f"{reply.status} {reply.text[:200]}".strip()
+        if reply.status >= 500 or reply.status in (408, 429):
+            return self.unavailable(reply, cause)
+        return self.refused(reply, f"gave an unexpected reply ({cause}): {cure}")
 
     def _deliver(self, method: str, path: str, headers: str, body: str, deadline: float, once: bool) -> Reply:
         if connection := self._pooled():
@@ -182,9 +204,23 @@ class HttpClient:
 
 
 def tls_from(url: Url) -> Callable[[], ssl.SSLContext]:
-    """Reads the URL's TLS files when they are first needed, and again each minute, since certificates rotate."""
-    load = functools.lru_cache(maxsize=1)(lambda _minute: url.tls_context())
-    return lambda: load(now() // 60)
+    """Gives each new connection the URL's TLS files as they are then, and the system's CAs of the last minute."""
+    files = [url.options[option] for option in TLS_OPTIONS if option in url.options]
+    load = functools.lru_cache(maxsize=1)(lambda *_: url.tls_context())
+    return lambda: load(now() // 60, versions(files))
+
+
+def versions(files: Iterable[str]) -> tuple[object, ...]:
+    """A value that changes when one of the files is written, replaced, made or removed."""
+
+    def version(file: str) -> object:
+        try:
+            status = os.stat(file)
+        except (OSError, ValueError):
+            return None
+        return status.st_ino, status.st_size, status.st_ctime_ns
+
+    return tuple(map(version, files))
 
 
 def header(name: str, secret: str) -> str:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import select
 import socket
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import httptools
 
@@ -30,6 +31,13 @@ class Reply(NamedTuple):
     def text(self) -> str:
         """The start of the body on one line, for an error message."""
         return " ".join(self.body[:400].decode(errors="replace").split())
+
+    def json(self) -> Any:
+        """The parsed body, or None if it is not JSON."""
+        try:
+            return json.loads(self.body)
+        except ValueError:
+            return None
 
 
 class Connection:

@@ -56,7 +56,9 @@ class TestConsul(SeveralEndpoints):
 
 def test_the_stored_layout_is_pinned(server, namespace, connect_to, stored):
     with connect_to(server.url, identity="me").lock("a/b") as lease:
-        [entry] = server.api("GET", f"kv/{namespace}/?recurse")
+        entry, marker = server.api("GET", f"kv/{namespace}/?recurse")
+        assert (marker["Key"], marker.get("Session")) == (f"{namespace}/lock/a%2Fb/marker", None)
+        assert json.loads(base64.b64decode(marker["Value"])) == {"v": 1, "session": entry["Session"], "ttl": 15}
         assert (entry["Key"], entry["CreateIndex"]) == (f"{namespace}/lock/a%2Fb/claim", lease.token)
         assert json.loads(base64.b64decode(entry["Value"]))["identity"] == "me"
         [session] = server.api("GET", f"session/info/{entry['Session']}")
@@ -67,7 +69,8 @@ def test_the_stored_layout_is_pinned(server, namespace, connect_to, stored):
         backend.claim(Claim(session, "queue/x", "7", '{"id":"7"}', shared=True), None, now() + 20)
         backend.claim(guard := Claim(session, "lock/x", "8", '{"id":"8"}'), None, now() + 20)
         backend.store(guard, "v", now() + 20)
-    assert stored() == [f"{namespace}/{path}" for path in ("lock/x/claim", "lock/x/value", "queue/x/claim/7")]
+    paths = "lock/x/claim", "lock/x/marker", "lock/x/value", "queue/x/claim/7"
+    assert stored() == [f"{namespace}/{path}" for path in paths]
 
 
 @pytest.mark.parametrize(("asked", "granted"), [(0.5, 2), (15, 15), (600, 60)])
@@ -76,24 +79,13 @@ def test_the_ttl_lies_between_the_servers_minimum_and_the_longest_lock_delay(ser
         assert backend.open(now() + 20).ttl == granted
 
 
-def test_a_session_that_ends_early_is_covered_by_the_lock_delay(server, namespace, connect_to):
-    with server.proxied() as (url, proxy):
-        lease = connect_to(url, ttl=3).elector("job").try_acquire()
-        proxy.hold()
-        [entry] = server.api("GET", f"kv/{namespace}/?recurse")
-        server.api("PUT", f"session/destroy/{entry['Session']}")
-        successor = connect_to(server.url).elector("job").try_acquire()
-        assert not lease.valid
-        assert successor.token > lease.token
-        proxy.heal()
-
-
 def test_a_leader_that_has_not_replayed_its_log_does_not_end_a_session(server, namespace, monkeypatch):
     with bare(server.url, namespace, ttl=60) as backend:
-        session, request = backend.open(now() + 20).session, backend._request
+        session, request, unknown = backend.open(now() + 20).session, backend._request, str(uuid.uuid4())
 
         def forgetful(method, path, *arguments, **options):
-            return request(method, path.replace(f"renew/{session}", f"renew/{uuid.uuid4()}"), *arguments, **options)
+            reply = request(method, path.replace(f"renew/{session}", f"renew/{unknown}"), *arguments, **options)
+            return reply._replace(body=reply.body.replace(unknown.encode(), session.encode()))
 
         monkeypatch.setattr(backend, "_request", forgetful)
         with pytest.raises(leaderlib.Unavailable):

@@ -87,3 +87,8 @@ class Consul(Service):
         reply = self.http.request(method, f"{self.scheme}://{self.endpoints[member]}/v1/{path}", json=body)
         assert reply.status in (200, 404), reply.data
         return reply.json() if reply.data and reply.status == 200 else None
+
+    def reload_from_snapshot(self):
+        """Leave a server with the same data and nothing else, like one that caught up or restarted from a snapshot."""
+        url = f"{self.scheme}://{self.endpoints[0]}/v1/snapshot"
+        assert self.http.request("PUT", url, body=self.http.request("GET", url).data).status == 200
