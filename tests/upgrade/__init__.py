@@ -1,0 +1,1 @@
+"""A rolling upgrade: each earlier release and this checkout as one fleet."""
