@@ -2,7 +2,8 @@
 
 The wrapper only keeps moving two deadlines, so a frozen wrapper lets them pass. A killed one closes the connection.
 The supervisor has its own process group, so that a signal to the wrapper's spares it, and it adopts every orphan, so
-that no descendant escapes. It holds the guard's pipe, so the name is not freed before it has finished.
+that no descendant escapes. If it is frozen itself, a kernel timer wakes it at the deadline. It holds the guard's pipe,
+so the name is not freed before it has finished.
 """
 
 from __future__ import annotations
@@ -13,18 +14,18 @@ import os
 import select
 import signal
 import subprocess
-import sys
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+from leaderlib.cli import linux
+from leaderlib.cli.process_tree import ProcessTree
 from leaderlib.clock import now
 
 LEFTOVER_SECONDS = 1.0
 """From SIGTERM to SIGKILL, for what the command leaves behind."""
 
-_PR_SET_PDEATHSIG = 1
-_PR_SET_CHILD_SUBREAPER = 36
+_SHORTEST_WAIT = 0.002
 
 
 class Start(NamedTuple):
@@ -46,33 +47,9 @@ class Ended(NamedTuple):
     complaint: str = ""
 
 
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        import ctypes
-
-        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
-
-
-def adopt_orphans() -> None:
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-
-
-def signal_descendants(number: int, *, spare: int | None = None) -> bool:
-    """Says whether any was alive."""
-    import psutil
-
-    alive = False
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            if process.pid != spare:
-                alive |= process.status() != psutil.STATUS_ZOMBIE
-                process.send_signal(number)
-    return alive
-
-
 def _prepare_command() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    linux.die_with_parent()
 
 
 def _launch(start: Start) -> subprocess.Popen[Any]:
@@ -88,7 +65,10 @@ def _launch(start: Start) -> subprocess.Popen[Any]:
         return launch(["/bin/sh", "-c", 'exec "$0" "$@"', *start.command])  # a script with no #! line
 
 
-def _supervise(wrapper: Connection, children_changed: int, start: Start) -> Ended:
+def _supervise(
+    wrapper: Connection, children_changed: int, tree: ProcessTree, wake_up: linux.WakeUp, start: Start
+) -> Ended:
+    wake_up.set(max(start.deadlines.terminate_at - now(), _SHORTEST_WAIT))
     try:
         command = _launch(start)
     except OSError as error:
@@ -105,12 +85,13 @@ def _supervise(wrapper: Connection, children_changed: int, start: Start) -> Ende
             return Ended(command.returncode, cut_short)
         if now() >= kill_at or (now() >= terminate_at and not terminating):
             terminating, cut_short = True, cut_short or command.returncode is None
-            signal_descendants(signal.SIGKILL if now() >= kill_at else signal.SIGTERM)
-        wait = max((kill_at if terminating else terminate_at) - now(), 0.002)
+            tree.signal(signal.SIGKILL if now() >= kill_at else signal.SIGTERM)
+        wait = max((kill_at if terminating else terminate_at) - now(), _SHORTEST_WAIT)
+        wake_up.set(wait)
         ready, _, _ = select.select([children_changed, *([] if wrapper.closed else [wrapper.fileno()])], [], [], wait)
         if children_changed in ready:
             os.read(children_changed, 4096)
-        elif ready:
+        while not wrapper.closed and wrapper.poll():  # all of them: after a freeze, only the last deadlines are true
             try:
                 message = wrapper.recv()
             except (EOFError, ConnectionError):
@@ -128,15 +109,17 @@ def _supervise(wrapper: Connection, children_changed: int, start: Start) -> Ende
 def serve(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     wrapper = Connection(descriptor)
-    adopt_orphans()
+    tree, wake_up = ProcessTree(), linux.WakeUp()
+    tree.confine()
     children_changed, notifier = os.pipe()
     os.set_blocking(notifier, False)
     signal.set_wakeup_fd(notifier, warn_on_full_buffer=False)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
+    for number in signal.SIGCHLD, signal.SIGCONT:
+        signal.signal(number, lambda *_: None)
     with contextlib.suppress(EOFError, OSError):
         while True:
-            if not wrapper.poll():  # while idle, rather than when the wrapper has just been killed
-                import psutil  # noqa: F401
             if isinstance(message := wrapper.recv(), Start):
-                wrapper.send(_supervise(wrapper, children_changed, message))
+                ended = _supervise(wrapper, children_changed, tree, wake_up, message)
+                wake_up.set(0)
+                wrapper.send(ended)
     os._exit(0)

@@ -9,45 +9,56 @@ import subprocess
 import sys
 import threading
 from multiprocessing import Pipe
+from pathlib import Path
 
 from leaderlib import guard
 from leaderlib.cli import supervisor
+from leaderlib.cli.process_tree import ProcessTree
 from leaderlib.cli.supervisor import Deadlines, Ended, Start
 from leaderlib.clock import now
 from leaderlib.core.drivers import Flag
 from leaderlib.core.hold import Hold
 from leaderlib.core.retry import Stopped
 
-_ENDING = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
-_PASSED_ON = {*_ENDING, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2}
+_ENDING = {signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
+# SIGHUP asks a daemon to reload, and is sent to a whole fleet. So it must not end a standby.
+_PASSED_ON = {*_ENDING, signal.SIGHUP, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2}
 _SI_KERNEL = 0x80
 
 
 def _original_environment() -> dict[str, str]:
     """Python gives itself an LC_CTYPE where there is no locale, as under cron."""
     environment = dict(os.environ)
-    if "LC_CTYPE" in environment and "LANG" not in environment:
-        import psutil
-
-        if "LC_CTYPE" not in psutil.Process().environ():
-            del environment["LC_CTYPE"]
+    if "LC_CTYPE" in environment and "LANG" not in environment and not _was_started_with("LC_CTYPE"):
+        del environment["LC_CTYPE"]
     return environment
 
 
+def _was_started_with(variable: str) -> bool:
+    if sys.platform == "linux":  # psutil needs more of /proc than `subset=pid` shows
+        return f"\0{variable}=".encode() in b"\0" + Path("/proc/self/environ").read_bytes()
+    import psutil
+
+    return variable in psutil.Process().environ()
+
+
 class Wrapper:
-    """Make it before any thread starts, so that all of them block the signals that it passes on."""
+    """Make it before any thread starts, so that all of them block the signals that it passes on.
+
+    Raises ConfigError where the command's tree could not be ended.
+    """
 
     def __init__(self, command: list[str]) -> None:
         self.stop = Flag()
         """Set by a signal that asks to end."""
         self.stopped_by = 0
         self._command = command
+        self._tree = ProcessTree()
         self._environment = _original_environment()
         self._lock = threading.RLock()
         self._running = False
         self._signals = {number for number in _PASSED_ON if signal.getsignal(number) is not signal.SIG_IGN}
         signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
-        supervisor.adopt_orphans()
         self._start_supervisor()
         threading.Thread(target=self._pass_signals_on, name="leaderlib-signals", daemon=True).start()
 
@@ -109,8 +120,7 @@ class Wrapper:
             ended: Ended = self._connection.recv()
         except (EOFError, ConnectionError):
             self._supervisor.wait()  # from now on its children are ours
-            while supervisor.signal_descendants(signal.SIGKILL, spare=self._guard):
-                pass
+            self._tree.kill(spare=self._guard)
             hold.lose("the process that supervised its command was killed")
             return Ended(-signal.SIGKILL, cut_short=True)
         finally:
