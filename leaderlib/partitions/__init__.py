@@ -6,7 +6,8 @@ import contextlib
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from leaderlib.checks import check_call, is_coroutine_function
+from leaderlib.checks import check_call, is_async
+from leaderlib.contract import Refused
 from leaderlib.core.campaign import Campaign
 from leaderlib.core.drivers import THREAD, Driver, run
 from leaderlib.core.engine import Engine
@@ -37,7 +38,7 @@ class Partitions:
         self.name = name
         self._layout = Layout(name, count, replicas, min_in_sync)
         if follow is not None:
-            is_coroutine_function(follow)
+            is_async(follow)
             check_call(follow, "partition")
             if replicas == 1:
                 raise ValueError("follow needs replicas of 2 or more: with 1 there are no followers")
@@ -49,7 +50,9 @@ class Partitions:
         """Call `lead(partition, lease)` for each partition that this process is given, until `stop`.
 
         It should return once `lease.should_stop`. If it raises, that is logged, and it is called again under a new
-        lease after a back-off. Outages are ridden out. Raises ConfigError if the members disagree.
+        lease after a back-off; after three failures in a row the partition moves to a member that works. Outages
+        and refusals are ridden out. Raises ConfigError if the members disagree, or for a refused login or an unsafe
+        server at first contact.
         """
         from leaderlib.core.loop import run_on_new_loop
 
@@ -59,9 +62,9 @@ class Partitions:
         await self._begin(lead)
 
     def start(self, lead: Lead) -> None:
-        """The same in the background. A ConfigError that shows only later ends it, and is logged."""
+        """The same in the background. If the service is away now, a ConfigError shows only later, and is logged."""
         engine, layout = self._engine(), self._layout
-        with contextlib.suppress(Unavailable):
+        with contextlib.suppress(Unavailable, Refused):  # the member rides these out, and checks again
             roster = run(engine.ask(THREAD, engine.backend.read, layout.key("roster"), until=0))
             layout.check(roster, run(self._load(THREAD, until=0)))
         engine.spawn(self._begin(lead))
@@ -90,7 +93,7 @@ class Partitions:
     def _begin(self, lead: Lead) -> Coroutine[Any, Any, None]:
         from leaderlib.partitions.member import Member
 
-        is_coroutine_function(lead)
+        is_async(lead)
         check_call(lead, "partition", "lease")
         if self._layout.replicas > 1 and not self._follow:
             raise ValueError("replicas need follow=, which keeps a copy up to date and reports when it is in sync")

@@ -12,28 +12,28 @@ from leaderlib.core.drivers import FOREVER
 from leaderlib.core.hold import Hold
 from leaderlib.core.observer import watching
 from leaderlib.core.retry import Stopped
-from leaderlib.errors import Unavailable
-from leaderlib.partitions import assignment
+from leaderlib.partitions import assignment, reports
 from leaderlib.partitions.assignment import Assignment
 from leaderlib.partitions.layout import Layout
-from leaderlib.partitions.planner import Reports, plan
+from leaderlib.partitions.planner import plan
 
 
 async def control(layout: Layout, hold: Hold, last_seen: Callable[[], Assignment]) -> None:
     """Keep the stored assignment in step with the members, until the lease should stop."""
     engine, driver = hold.engine, hold.engine.loop_driver
     ask = partial(engine.ask, driver, until=FOREVER, stop=hold)
-    keys = [layout.key("roster"), layout.key("reports")][: 1 + (layout.replicas > 1)]
-    # After a write with no answer it steps down, so that the write cannot land on top of a later one.
-    with watching(engine, driver, keys, hold) as bell, contextlib.suppress(Stopped, Unavailable):
+    keys = [layout.key("roster"), layout.key("reports")]
+    with watching(engine, driver, keys, hold) as bell, contextlib.suppress(Stopped):
         stored = assignment.parse(await ask(engine.backend.load, hold.key))
         # A Redis that restarted empty has forgotten the plan; this member has not.
         current = stored if stored and layout.fits(stored) and not last_seen().supersedes(stored) else last_seen()
         while not hold.is_set:
-            roster, *statements = [await ask(engine.backend.read, key) for key in keys]
+            roster, statements = [await ask(engine.backend.read, key) for key in keys]
             members = _name_members(layout, roster, current)
-            reports = _reports(statements[0], members) if statements else {}
-            placements = tuple(plan(current.partitions, list(members), layout.replicas, reports))
+            latest = reports.latest(statements, members).items()
+            terms = {(name, number): term for name, report in latest for number, term in report.terms.items()}
+            failures = {(name, number): count for name, report in latest for number, count in report.failures.items()}
+            placements = tuple(plan(current.partitions, list(members), layout.replicas, terms, failures))
             if (placements, members, hold.stake.token) == (current.partitions, current.members, current.epoch):
                 await bell.wait(engine.watches.until_next_look(*roster))
                 continue
@@ -45,7 +45,7 @@ async def control(layout: Layout, hold: Hold, last_seen: Callable[[], Assignment
                 controller=engine.identity,
                 members=members,
             )
-            if not await ask(engine.backend.store, hold.stake, assignment.dump(current), until=0):
+            if not await ask(engine.backend.store, hold.stake, assignment.dump(current)):
                 hold.lose("its record is gone from the service")
     hold.ask_to_stop()
 
@@ -61,10 +61,3 @@ def _name_members(layout: Layout, roster: list[Record], current: Assignment) -> 
         elif layout.replicas == 1:
             members[f"{identity}#{process[:6]}"] = process
     return members
-
-
-def _reports(statements: list[Record], members: dict[str, str]) -> Reports:
-    names = {process: name for name, process in members.items()}
-    ordered = sorted((records.parse(each.data) for each in statements), key=lambda fields: fields["version"])
-    latest = {names[fields["process"]]: fields["terms"] for fields in ordered if fields["process"] in names}
-    return {(name, int(number)): term for name, terms in latest.items() for number, term in terms.items()}

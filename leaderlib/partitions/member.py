@@ -6,13 +6,13 @@ import asyncio
 import contextlib
 import itertools
 import os
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
 import tenacity
 
-from leaderlib.checks import finished, is_coroutine_function
+from leaderlib.checks import finished, is_async
 from leaderlib.core.acquisition import Terms, acquire
 from leaderlib.core.block import Block
 from leaderlib.core.campaign import Campaign
@@ -26,6 +26,7 @@ from leaderlib.events import log
 from leaderlib.group import Membership
 from leaderlib.partitions import assignment
 from leaderlib.partitions.controller import control
+from leaderlib.partitions.failures import Failures
 from leaderlib.partitions.layout import Layout
 from leaderlib.partitions.partition import Partition
 
@@ -57,6 +58,7 @@ class Member:
         self._failure: BaseException | None = None
         self._reports: dict[int, int] = {}
         self._reported = self._driver.bell()
+        self._failures = Failures(self._reported.ring)
 
     async def operate(self) -> None:
         """Until the campaign is stopped and all work has drained. Raises ConfigError."""
@@ -84,6 +86,7 @@ class Member:
             self._campaign.set()
             while self._tasks:
                 await asyncio.wait(self._tasks)
+            self._failures.close()
             if self._failure:
                 raise self._failure
 
@@ -133,12 +136,9 @@ class Member:
         if role is not None:
             part = Campaign(self.engine)
             self._roles[number] = role, part
-            once = partial(self._lead_once if role == LEADING else self._follow_once, number, part)
-            self._latest_task[number] = self._spawn(self._play(part, once, self._latest_task.get(number)))
+            self._latest_task[number] = self._spawn(self._play(number, role, part, self._latest_task.get(number)))
 
-    async def _play(
-        self, part: Campaign, once: Callable[[], Awaitable[None]], before: asyncio.Task[None] | None
-    ) -> None:
+    async def _play(self, number: int, role: int, part: Campaign, before: asyncio.Task[None] | None) -> None:
         """Play one role for one partition, after the previous role has drained, and again whenever it fails."""
 
         async def back_off(seconds: float) -> None:
@@ -155,9 +155,11 @@ class Member:
             if before:
                 await asyncio.wait([before])
             while not part.is_set:
-                await retrying(once)
+                await retrying(self._lead_once if role == LEADING else self._follow_once, number, part)
         finally:
             self._campaign.unlisten(part.set)
+            if role == LEADING:
+                self._failures.left(number)
 
     async def _lead_once(self, number: int, part: Campaign) -> None:
         with part.hold(f"{self.layout.name}/{number}", self.layout.partition_key(number)) as hold:
@@ -168,14 +170,17 @@ class Member:
 
             async def lead() -> None:
                 if not hold.is_set:
+                    self._failures.began(number)
                     await self._call(self._lead, Partition(self, number, hold), block.lease)
                 await hold.wait_for_stop(self._driver, FOREVER)
 
             try:
-                await block.around(self._driver, lead, cancel=is_coroutine_function(self._lead))
+                await block.around(self._driver, lead, cancel=is_async(self._lead))
             except Exception as error:
                 if not (isinstance(error, LeaseLost) and hold.lost):
                     log.exception("leading partition %d of %r failed", number, self.layout.name)
+                    if not hold.lost:  # else the loss may be the cause, and that says nothing of this member
+                        self._failures.failed(number, error)
                     raise _Failed from error
 
     async def _follow_once(self, number: int, part: Campaign) -> None:
@@ -191,7 +196,7 @@ class Member:
     async def _call(self, function: Callable[..., Any], *arguments: object) -> None:
         """Whatever the user's code raises is one partition's failure, and ends neither its task nor the loop."""
         try:
-            if is_coroutine_function(function):
+            if is_async(function):
                 await function(*arguments)
             else:
                 await self._driver.call_user(lambda: finished(function(*arguments)))
@@ -219,5 +224,11 @@ class Member:
                 if self._campaign.is_set:
                     return
                 async with published.pop_all():
-                    statement = self._membership("reports", version=version, terms=self._reports.copy())
+                    statement = self._membership(
+                        "reports",
+                        version=version,
+                        terms=self._reports.copy(),
+                        failures=self._failures.counts.copy(),
+                        error=self._failures.error,
+                    )
                     await published.enter_async_context(statement)

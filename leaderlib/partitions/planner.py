@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -22,17 +23,29 @@ class Placement(NamedTuple):
 Reports = Mapping[tuple[str, int], int]
 """For a member and a partition: the term in which it says that it is in sync, or 0 if it says that it is not."""
 
+FailureCounts = Mapping[tuple[str, int], int]
+"""For a member and a partition: how many calls of its `lead` have raised in a row, if any have."""
 
-def plan(previous: Sequence[Placement], members: Sequence[str], replicas: int, reports: Reports) -> list[Placement]:
+FAILURES_TO_MOVE = 3
+
+
+def plan(
+    previous: Sequence[Placement],
+    members: Sequence[str],
+    replicas: int,
+    reports: Reports,
+    failures: FailureCounts | None = None,
+) -> list[Placement]:
     if not members:
         return list(previous)
     if replicas == 1:  # there is no state to lose, so any member will do
-        owners = _balance([placement.leader for placement in previous], members, [()] * len(previous))
+        owners = _choose_owners(dict(enumerate(previous)), members, failures or {}, replicated=False)
         return [Placement(owner, (owner,), (owner,)) for owner in owners]
     live = set(members)
     planned = [_succeed(number, placement, live, reports) for number, placement in enumerate(previous)]
-    movable = [number for number, placement in enumerate(planned) if placement.leader or not placement.in_sync]
-    targets = _spread([planned[number] for number in movable], members, replicas)
+    movable = {number: each for number, each in enumerate(planned) if each.leader or not each.in_sync}
+    owners = _choose_owners(movable, members, failures or {}, replicated=True)
+    targets = _spread(list(movable.values()), owners, members, replicas)
     for number, target in zip(movable, targets, strict=True):
         planned[number] = _approach(planned[number], target, failed_over=planned[number].term != previous[number].term)
     return planned
@@ -53,6 +66,50 @@ def _succeed(number: int, placement: Placement, live: set[str], reports: Reports
     return Placement(alive[0], replicas, alive, term + 1)
 
 
+def _choose_owners(
+    placements: Mapping[int, Placement], members: Sequence[str], failures: FailureCounts, *, replicated: bool
+) -> list[str]:
+    """Who should lead each partition: an even share for each healthy member, and a new try for what keeps failing.
+
+    A failing partition is left out of the balance, so that its moves displace no other. A failing member keeps what
+    it leads well, up to its share, and the balance gives it no more.
+    """
+    given_up = {pair for pair, count in failures.items() if count >= FAILURES_TO_MOVE}
+    failing_members, failing_partitions = {member for member, _ in given_up}, {number for _, number in given_up}
+    # Where everything fails, the cause is common to the fleet and no move would help. Then nobody counts as working.
+    working = set(members) - {member for member, _ in failures}
+    working.update(each.leader for n, each in placements.items() if each.leader and (each.leader, n) not in failures)
+
+    owners = {number: placement.replicas[0] for number, placement in placements.items() if placement.replicas}
+    if healthy := [member for member in members if member not in failing_members]:
+        room = Counter(dict.fromkeys(failing_members, math.ceil(len(placements) / len(working.union(healthy)))))
+        shared = []
+        for number in sorted(placements.keys() - failing_partitions):
+            if number in owners and room[owners[number]]:
+                room[owners[number]] -= 1
+            else:
+                shared.append(number)
+        wishes = [placements[number].in_sync if replicated else () for number in shared]
+        owners.update(zip(shared, _balance([owners.get(number) for number in shared], healthy, wishes), strict=True))
+
+    load = Counter(owners.values())
+    for number, (leader, _, in_sync, _) in placements.items():
+        if number in failing_partitions or owners.get(number) not in members:
+            able = in_sync if replicated and in_sync else members
+            staying = [leader] if leader and leader in members else []
+            choices = [
+                [member for member in staying if (member, number) not in given_up],
+                [member for member in able if member in working and (member, number) not in given_up],
+                staying,
+                able,
+            ]
+            if number in owners:
+                load[owners[number]] -= 1
+            owners[number] = min(next(filter(None, choices)), key=load.__getitem__)
+            load[owners[number]] += 1
+    return [owners[number] for number in placements]
+
+
 def _balance(owners: Sequence[str | None], members: Sequence[str], wishes: Sequence[Sequence[str]]) -> list[str]:
     """Counts that differ by at most one, with the fewest moves. What must move goes to a wish that has room."""
     have = Counter(owners)
@@ -70,11 +127,11 @@ def _balance(owners: Sequence[str | None], members: Sequence[str], wishes: Seque
     return [result[index] for index in range(len(owners))]
 
 
-def _spread(placements: Sequence[Placement], members: Sequence[str], replicas: int) -> list[list[str]]:
+def _spread(
+    placements: Sequence[Placement], owners: Sequence[str], members: Sequence[str], replicas: int
+) -> list[list[str]]:
     """The replica lists to aim for, each with the member that should lead in front."""
     live, size = set(members), min(replicas, len(members))
-    fronts = [placement.replicas[0] if placement.replicas else None for placement in placements]
-    owners = _balance(fronts, members, [placement.in_sync for placement in placements])
     targets = []
     for owner, placement in zip(owners, placements, strict=True):
         followers = [member for member in placement.replicas if member in live and member != owner]
