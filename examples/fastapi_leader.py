@@ -5,6 +5,7 @@ LEADERLIB_URL=sqlite:///locks.db uvicorn fastapi_leader:app --workers 3
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import AsyncIterator
 
 from fastapi import FastAPI
@@ -21,13 +22,25 @@ async def dispatch(lease: leaderlib.Lease) -> None:
         pass  # do one round of work here, and pass lease.token to what it writes to
 
 
+async def campaign(stopping: asyncio.Event) -> None:
+    """`arun` ends when the work raises or returns. Without this loop, that worker would never lead again."""
+    while not stopping.is_set():
+        try:
+            await elector.arun(dispatch)
+        except Exception:
+            logging.exception("the dispatcher failed; campaigning again")
+        await asyncio.sleep(1)  # another worker leads meanwhile
+
+
 @contextlib.asynccontextmanager
 async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+    stopping = asyncio.Event()
     async with coordinator, asyncio.TaskGroup() as tasks:
-        campaign = tasks.create_task(elector.arun(dispatch))
+        task = tasks.create_task(campaign(stopping))
         yield
-        await elector.astop()
-        campaign.cancel()  # in case it had not begun
+        stopping.set()
+        await elector.astop()  # lets the work drain
+        task.cancel()
 
 
 app = FastAPI(lifespan=lifespan)
