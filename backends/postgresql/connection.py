@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import select
 from contextlib import suppress
+from functools import partial
 
 import psycopg
 from psycopg import pq
@@ -20,6 +21,7 @@ class Connection:
 
     def __init__(self, endpoint: Endpoint, conninfo: str, deadline: float) -> None:
         self.endpoint = endpoint
+        self._unconfirmed: list[bool] = []
         self._pq = pq.PGconn.connect_start(conninfo.encode())
         try:
             status: int = pq.PollingStatus.WRITING
@@ -29,10 +31,10 @@ class Connection:
                 self._await(select.POLLIN if status == pq.PollingStatus.READING else select.POLLOUT, deadline)
                 status = self._pq.connect_poll()
             self._pq.nonblocking = 1
-            self._pq.notice_handler = lambda _: None
+            self._pq.notice_handler = partial(_note_unconfirmed, self._unconfirmed)
             self._escape = pq.Escaping(self._pq).escape_literal
             self.socket = self._pq.socket
-            ((standby, pid),) = self.run("SELECT pg_is_in_recovery(), pg_backend_pid()", deadline)
+            ((standby, pid),) = self.run("SELECT pg_is_in_recovery(), pg_backend_pid()", deadline)[0]
         except BaseException:
             self.close()
             raise
@@ -40,8 +42,8 @@ class Connection:
         self.pooled = int(pid) != self._pq.backend_pid
         """Whether a pooler stands in between, which greets its clients with a process id of its own making."""
 
-    def run(self, script: str, deadline: float, **parameters: object) -> list[Row]:
-        """Send several statements as one message, and return the last set of rows, with "" for null.
+    def run(self, script: str, deadline: float, **parameters: object) -> list[list[Row]]:
+        """Send several statements as one message, and return each set of rows, with "" for null.
 
         The server runs them all without hearing from us again, so a frozen client holds no lock. Nothing is prepared,
         which suits a pooler.
@@ -54,7 +56,7 @@ class Connection:
         while self._pq.flush():
             self._await(select.POLLIN | select.POLLOUT, deadline)
             self._pq.consume_input()
-        last = failure = None
+        answers, failure = [], None
         while True:
             while self._pq.is_busy():
                 self._await(select.POLLIN, deadline)
@@ -62,15 +64,14 @@ class Connection:
             if not (result := self._pq.get_result()):
                 break
             if result.status == pq.ExecStatus.TUPLES_OK:
-                last = result
+                answers.append(_rows(result))
             elif result.status == pq.ExecStatus.FATAL_ERROR:
                 failure = failure or result
         if failure:
             raise _error(failure)
-        if not last:
-            return []
-        columns = range(last.nfields)
-        return [tuple((last.get_value(row, n) or b"").decode() for n in columns) for row in range(last.ntuples)]
+        if self._unconfirmed:
+            raise psycopg.OperationalError("the wait for its synchronous standby was cancelled")
+        return answers
 
     def notifications(self) -> list[tuple[str, str]]:
         """The channel and payload of each that has arrived."""
@@ -98,6 +99,17 @@ class Connection:
         poll = select.poll()
         poll.register(self._pq.socket, events)
         return bool(poll.poll(seconds * 1000))
+
+
+def _rows(result: pq.abc.PGresult) -> list[Row]:
+    columns = range(result.nfields)
+    return [tuple((result.get_value(row, n) or b"").decode() for n in columns) for row in range(result.ntuples)]
+
+
+def _note_unconfirmed(notes: list[bool], notice: pq.abc.PGresult) -> None:
+    # A commit that no standby has confirmed succeeds with a warning. Its code is generic, and its text translated.
+    if notice.error_field(pq.DiagnosticField.SOURCE_FUNCTION) == b"SyncRepWaitForLSN":
+        notes.append(True)
 
 
 def _error(result: pq.abc.PGresult) -> psycopg.Error:

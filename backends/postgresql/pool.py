@@ -62,18 +62,20 @@ class Pool:
         self._idle: list[Connection] = []
         self.forked()
 
-    def run(self, script: str, deadline: float, *, urgent: bool = False, **parameters: object) -> list[Row]:
+    def run(self, script: str, deadline: float, *, urgent: bool = False, **parameters: object) -> list[list[Row]]:
         """An `urgent` call does not wait its turn."""
         if urgent:
             return self._run(script, deadline, parameters)
         return self._turns.run(deadline, self._run, script, deadline, parameters)
 
-    def run_on(self, connection: Connection, script: str, deadline: float, **parameters: object) -> list[Row]:
+    def run_on(self, connection: Connection, script: str, deadline: float, **parameters: object) -> list[list[Row]]:
         """Closes the connection on any failure, since it may be inside a transaction or a reply."""
         try:
             return connection.run(script, deadline, **parameters)
         except BaseException as error:
             self.discard(connection)
+            if isinstance(error, errors.DiskFull):
+                raise
             if isinstance(error, TimeoutError | psycopg.OperationalError | errors.ReadOnlySqlTransaction):
                 self._drain(self._idle)  # they lead to the same server
                 reason = error if isinstance(error, TimeoutError) else ConnectionError(_reason(error))
@@ -118,7 +120,7 @@ class Pool:
         self._idle = []
         self._turns = Turns(_SIZE, self._rotation.name)
 
-    def _run(self, script: str, deadline: float, parameters: dict[str, object]) -> list[Row]:
+    def _run(self, script: str, deadline: float, parameters: dict[str, object]) -> list[list[Row]]:
         idle = self._idle
         connection = self._take_idle() or self.connect(deadline)
         rows = self.run_on(connection, script, deadline, **parameters)

@@ -11,9 +11,9 @@ import pytest
 
 import leaderlib
 from leaderlib import ConfigError, Unavailable
-from leaderlib.backends.postgresql import SCHEMA
+from leaderlib.backends.postgresql import schema
 from leaderlib.clock import now
-from leaderlib.contract import SessionGone
+from leaderlib.contract import Evidence, SessionGone
 from tests.backends.probes import failure
 from tests.conformance.test_contract import soon
 from tests.servers.base import ROOT, free_port
@@ -80,7 +80,7 @@ def test_the_documented_sql_gives_enough_rights_and_no_secret_leaks(server, conn
         for text, cure in zip(texts, ["run the SQL in docs", "check user:password@", "create it"], strict=True):
             assert cure in text
         documented = re.search("```sql\n(.*?)```", (ROOT / "docs/backends/postgresql.md").read_text(), re.DOTALL)[1]
-        assert SCHEMA in documented
+        assert schema.TABLES + schema.PROTECTION in documented
         server.sql(documented, database="narrow")
         with (coordinator := connect_to(url)).lock("x") as lease:
             texts.append(repr([coordinator, lease]))
@@ -88,7 +88,7 @@ def test_the_documented_sql_gives_enough_rights_and_no_secret_leaks(server, conn
         held = a.take("lock/x")
         assert all(a.backend.store(held, value, soon()) for value in "12")
         assert held.id in a.backend.renew(a.session, [held], soon())
-        assert [finding.cure for finding in a.backend.diagnose(soon())] == [""] * 4
+        assert [finding.cure for finding in a.backend.diagnose(soon())] == [""] * 5
     assert "s3cr" not in caplog.text + "".join(texts)
 
 
@@ -180,28 +180,46 @@ def test_a_client_that_hears_no_reply_times_out_and_holds_no_row_lock(server, cl
         b.take("lock/x")
 
 
-def test_a_takeover_yields_to_a_renewal_that_is_committing(server, client):
+def evidence_against(client):
+    """What a witness would bring after a TTL in which nobody has renewed."""
+    (survey,) = client.backend.survey({}, soon())
+    return {survey.generation: Evidence(0, dict.fromkeys(survey.ttls, survey.stamp))}
+
+
+def test_evidence_spares_a_renewal_that_is_committing_or_came_later(server, client):
     a, b = client(), client()
     held = a.take("lock/x")
-    expire = "UPDATE leaderlib_sessions SET expires = clock_timestamp() + %s::interval WHERE id = %s"
-    server.sql(expire, ["-1s", a.session])
-    with ThreadPoolExecutor() as pool, psycopg.connect(server.url) as renewal:
-        renewal.execute(expire, ["20s", a.session])
-        takeover = pool.submit(b.claim, b.new("lock/x"))
-        until(lambda: blocked(server) or takeover.done())
-        renewal.commit()
-        assert takeover.result().id == held.id
+    evidence = evidence_against(b)
+    with psycopg.connect(server.url) as renewal:
+        renewal.execute("UPDATE leaderlib_sessions SET expires = expires WHERE id = %s", [a.session])
+        b.backend.survey(evidence, soon())
+    b.backend.survey(evidence, soon())
+    assert b.ids("lock/x") == [held.id]
 
 
-def test_an_expired_session_can_neither_renew_nor_claim_nor_store(server, client):
+def test_a_session_that_was_witnessed_silent_can_neither_renew_nor_claim_nor_store(client):
     a = client()
     held = a.take("lock/x")
-    server.sql("UPDATE leaderlib_sessions SET expires = clock_timestamp() WHERE id = %s", [a.session])
+    evidence = evidence_against(a)
+    a.backend.survey({"another generation": next(iter(evidence.values()))}, soon())
+    assert a.ids("lock/x") == [held.id]
+    a.backend.survey(evidence, soon())
     assert not a.backend.store(held, "1", soon())
     with pytest.raises(SessionGone):
         a.claim(a.new("lock/y"))
     with pytest.raises(SessionGone):
         a.backend.renew(a.session, [held], soon())
+
+
+def test_a_survey_with_nothing_to_end_writes_nothing(server, client):
+    a = client()
+    (survey,) = a.backend.survey({}, soon())
+    versions = (
+        "SELECT xmin::text, xmax::text FROM leaderlib_sessions UNION ALL SELECT xmin::text, '' FROM leaderlib_values"
+    )
+    before = server.sql(versions)
+    a.backend.survey({survey.generation: Evidence(100, dict.fromkeys(survey.ttls, 1))}, soon())
+    assert server.sql(versions) == before
 
 
 def test_a_slow_claim_cannot_win_with_a_token_that_was_overtaken(server, client):
@@ -237,11 +255,12 @@ def test_the_holder_learns_that_an_operator_deleted_its_row(server, connect_to, 
 def test_many_names_and_dead_sessions_leave_nothing(server, connect_to, client, namespace):
     dead = client()
     dead.take("lock/dead")
-    server.sql("UPDATE leaderlib_sessions SET expires = clock_timestamp()")
-    with connect_to(f"{server.url}?application_name={namespace}") as coordinator:
+    server.sql("UPDATE leaderlib_sessions SET ttl = '1 s'")
+    with connect_to(f"{server.url}?application_name={namespace}", ttl=3) as coordinator:
         for number in range(200):
             with coordinator.lock(str(number)):
                 pass
+        until(lambda: not server.sql("SELECT 1 FROM leaderlib_sessions WHERE ttl = '1 s'"))
     until(lambda: not server.sql("SELECT id FROM leaderlib_sessions UNION SELECT id FROM leaderlib_claims"))
     until(lambda: not server.sql("SELECT 1 FROM pg_stat_activity WHERE application_name = %s", [namespace]))
 
