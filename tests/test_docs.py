@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import leaderlib
 from tests.children import Child
 from tests.servers import service_class
 from tests.servers.base import ROOT
@@ -73,7 +74,7 @@ def test_the_shell_example_runs():
 def test_the_crontab_line_runs_once_on_three_servers():
     command = recipe("crontab").split(maxsplit=5)[5]
     servers = [subprocess.Popen(["sh", "-c", command]) for _ in range(3)]
-    assert {server.wait() for server in servers} <= {0, 75}
+    assert [server.wait() for server in servers] == [0, 0, 0]
     assert len(lines("slots")) == len(set(lines("slots"))) > 0
 
 
@@ -94,6 +95,36 @@ def test_two_celery_beats_run_each_slot_once(children, redis_url):
         children(Child(command.split(), CELERY_BROKER_URL=redis_url))
     slots = until(lambda: len(lines("reports.log")) >= 3 and lines("reports.log"), 90)
     assert len(slots) == len(set(slots))
+
+
+NIGHTLY = """
+import os, time
+from celery import Celery
+import leaderlib
+
+app = Celery("nightly")
+
+@app.task(ignore_result=True, acks_late=True, reject_on_worker_lost=True)
+@leaderlib.connect(ttl=3).scheduled("settlement", every="100000h")
+def settle():
+    with open("attempts", "a") as log:
+        print(leaderlib.current_run().attempt, os.getpid(), file=log)
+    time.sleep(300 * (leaderlib.current_run().attempt == 1))
+"""
+
+
+def test_celery_redelivers_a_killed_workers_task_and_the_slot_runs(children, redis_url):
+    Path("nightly.py").write_text(NIGHTLY)
+    broker = {"CELERY_BROKER_URL": redis_url}
+    command = "celery -A nightly worker --concurrency 2 --queues nightly --without-mingle --without-gossip"
+    children(Child(command.split(), **broker))
+    command = "celery -A nightly call nightly.settle --queue nightly"
+    assert children(Child(command.split(), **broker)).wait() == 0
+    os.kill(int(until(lambda: lines("attempts"), 90)[0].split()[1]), signal.SIGKILL)
+    with leaderlib.connect() as coordinator:
+        job = coordinator.scheduled("settlement", every="100000h")(dict)
+        until(lambda: job.last_run().outcome == "done", 60)
+    assert [line.split()[0] for line in lines("attempts")] == ["1", "2"]
 
 
 def test_one_gunicorn_worker_leads_and_another_takes_over(children):

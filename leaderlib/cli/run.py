@@ -81,6 +81,7 @@ class _Command:
 
     def run_once(self, name: str, schedule: Schedule | None, timeout: float, *, through_outages: bool) -> None:
         engine, stop, end = self._engine, self._wrapper.stop, now() + timeout
+        refusal = ""
         while True:
             try:
                 if schedule:
@@ -92,8 +93,9 @@ class _Command:
             except (Unavailable, Refused, LeaseLost) as error:
                 if self._ran or not through_outages or now() >= end:
                     raise
-                if isinstance(error, Refused):  # the log has the others
-                    complain(f"{error}; trying again")
+                if isinstance(error, Refused) and str(error) != refusal:  # the log has the other errors
+                    refusal = str(error)
+                    complain(f"{refusal}; trying again")
             if run(THREAD.sleep(min(end - now(), 1), stop)):
                 raise Stopped
             timeout = max(end - now(), 0)

@@ -39,7 +39,8 @@ class Attempt:
         hold, engine = self.hold, self.hold.engine
         await history.store(hold, self._driver, history.dump(self.entry))
         hold.check()
-        engine.callbacks.submit(self._watch_for_shutdown)
+        with contextlib.suppress(RuntimeError):  # with no thread to spare, a shutdown is recorded when the job ends
+            threading.Thread(target=self._watch_for_shutdown, name="leaderlib-attempt", daemon=True).start()
         hold.on_lost(partial(engine.reports.submit, self._note_shutdown))  # closing a coordinator waits for its reports
         token = history.running.set(self.entry.run)
         try:

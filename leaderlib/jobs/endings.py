@@ -40,7 +40,7 @@ def _is_cancellation(error: BaseException) -> bool:
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    """It and what it was raised in answer to: click turns Ctrl-C into SystemExit(1)."""
+    """It and what it was raised in answer to: a `main` may catch Ctrl-C and exit with 0."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))

@@ -98,9 +98,10 @@ class Runner(Generic[R]):
         return not self.owed(due) and not (self.last and self.last.run.outcome == "running")
 
     async def sleep_until(self, moment: datetime) -> None:
-        """In short naps, because the wall clock may be stepped. It ends even if that clock stops or goes back."""
-        end = now() + (moment - wall_clock()).total_seconds() + 1
-        while (left := min((moment - wall_clock()).total_seconds(), end - now())) > 0:
+        """In short naps, because the wall clock may be stepped. It ends too if that clock stops or goes back."""
+        longest = (moment - wall_clock()).total_seconds() + 1
+        end = now() + longest
+        while 0 < (left := (moment - wall_clock()).total_seconds()) <= longest and now() < end:
             await self.sleep(min(left, 1))
 
     async def sleep(self, seconds: float) -> None:

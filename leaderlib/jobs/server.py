@@ -114,6 +114,6 @@ class Server(Runner[Any]):
             self._reported = str(error), now() + REMIND_AFTER
             if isinstance(error, BadHistory):
                 log.error("%s; no slot runs until then", error)
-                self.engine.emit(Event("refused", self.name, None, 0.0, str(error)))
+                self.engine.emit(Event("refused", None, None, 0.0, str(error)))
             else:
                 log.warning("the job %r could not read or write its history: %s; trying again", self.name, error)

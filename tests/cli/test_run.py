@@ -5,11 +5,14 @@ import pty
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
 
+from leaderlib.clock import now
 from tests.children import LEADERLIB, Child, is_dead
+from tests.servers import service_class
 from tests.waiting import in_thread, until, until_queued
 
 pytestmark = pytest.mark.on("sqlite")
@@ -132,6 +135,71 @@ def test_once_runs_a_slot_on_one_server_only(cli):
     assert [once(), once()] == [(0, ["1"]), (0, [])]
     assert cli("reset", "job").wait() == 0
     assert once() == (0, ["1"])
+
+
+ONCE = "run", "job", "--every", "100000h", "--once"
+ATTEMPT = "echo $LEADERLIB_ATTEMPT"
+
+
+def test_once_waits_for_the_runner_and_finishes_the_slot_if_it_is_killed(cli, connect):
+    runner = cli(*ONCE, "--", "sh", "-c", f"{ATTEMPT}; exec sleep 300")
+    runner.hear()
+    waiting, impatient = cli(*ONCE, "--", "sh", "-c", ATTEMPT), cli(*ONCE, "--timeout", "0", "--", "true")
+    assert impatient.wait() == 75
+    until_queued(connect(), "job")
+    runner.kill()
+    assert (waiting.hear(), waiting.wait()) == (2, 0)
+
+
+def test_once_exits_with_70_when_the_slot_is_out_of_attempts(cli):
+    assert cli(*ONCE, "--attempts", "1", "--", "false").wait() == 1
+    later = cli(*ONCE, "--attempts", "1", "--", "true")
+    assert later.wait() == 70
+    assert "used up its attempts" in later.errors
+
+
+def test_a_call_that_waited_leaves_the_retry_delay(cli, connect):
+    runner = cli(*ONCE, "--", "sh", "-c", f"{ATTEMPT}; read _; exit 1")
+    runner.hear()
+    waiting = cli(*ONCE, "--retry-delay", "0.5s", "--", "sh", "-c", ATTEMPT)
+    until_queued(connect(), "job")
+    failed_at = time.monotonic()
+    runner.tell()
+    assert waiting.hear() == 2
+    assert 0.5 <= time.monotonic() - failed_at < 10
+
+
+def test_a_restart_uses_no_attempt(cli):
+    for send in os.kill, os.killpg, os.kill:
+        runner = cli(*ONCE, "--attempts", "1", "--", "sh", "-c", f"{ATTEMPT}; exec sleep 300")
+        assert runner.hear() == 1
+        send(runner.pid, signal.SIGTERM)
+        assert runner.wait() == -signal.SIGTERM
+
+
+def test_a_history_that_cannot_be_read_is_shown_and_can_be_reset(cli, connect):
+    coordinator = connect()
+    with coordinator.lock("job") as lease:
+        coordinator._engine().backend.store(lease._hold.stake, '{"v":1,"slot":7}', now() + 10)
+    status = cli("status")
+    assert (status.wait(), cli(*ONCE, "--", "true").wait()) == (0, 78)
+    assert "unreadable" in "".join(iter(status.lines.get, None))
+    assert "leaderlib reset" in status.errors
+    assert (cli("reset", "job").wait(), cli(*ONCE, "--", "true").wait()) == (0, 0)
+
+
+def test_a_standby_that_starts_while_the_service_is_down_keeps_waiting(cli):
+    modes = [["--wait"], ["--wait", "--timeout", "5m"], ["--wait", "--every", "100000h", "--once"], ["--every", "1"]]
+    with service_class("etcd")() as etcd:
+        (daemon,) = etcd.daemons
+        daemon.kill()
+        standbys = [cli("run", f"job{n}", *mode, "--", "echo", "1", url=etcd.url) for n, mode in enumerate(modes)]
+        for standby in standbys:
+            until(lambda standby=standby: "trying again" in standby.errors, 60)
+        assert cli("run", "job", "--", "true", url=etcd.url).wait() == 69  # so the usual patience has run out
+        assert [standby.process.poll() for standby in standbys] == [None] * len(modes)
+        daemon.start()
+        assert [standby.hear() for standby in standbys] == [1] * len(modes)
 
 
 def test_a_served_schedule_retries_a_failed_slot_and_goes_on(cli):

@@ -111,6 +111,27 @@ def test_skewed_servers_run_each_slot_once_and_finish_a_killed_runners(spawn, co
     assert until(lambda: runs()[count + 1 :])[0][:2] == [slot, 2]
 
 
+CALL = """
+    @coordinator.scheduled("nightly", every="100000h")
+    def nightly():
+        say(leaderlib.current_run().attempt)
+        time.sleep(300)
+
+    nightly()
+"""
+
+
+@pytest.mark.processes
+def test_a_waiting_call_finishes_a_killed_runners_slot(spawn, connect):
+    runner = spawn(CALL, ttl=20, fast_failover=True)
+    assert runner.hear() == 1
+    job = connect().scheduled("nightly", every="100000h", retry_delay="1h")(lambda: leaderlib.current_run().attempt)
+    calls = [in_thread(job), in_thread(job)]
+    until_queued(connect(), "nightly")
+    runner.kill()
+    assert {call.result(60) for call in calls} == {2, leaderlib.SKIPPED}
+
+
 LEAD = """
     def lead(partition, lease):
         say(partition.number, lease.token)
