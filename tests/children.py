@@ -55,6 +55,7 @@ class Child:
 
     def __exit__(self, *_):
         if self.process.poll() is None:
+            self.signal(signal.SIGSTOP)  # or a server would replace its workers as they are killed
             for process in self.descendants():
                 with contextlib.suppress(psutil.Error):
                     process.kill()
@@ -89,7 +90,10 @@ class Child:
         print(line, file=self.process.stdin, flush=True)
 
     def descendants(self):
-        return psutil.Process(self.pid).children(recursive=True)
+        try:
+            return psutil.Process(self.pid).children(recursive=True)
+        except psutil.NoSuchProcess:
+            return []
 
     def signal(self, number):
         self.process.send_signal(number)

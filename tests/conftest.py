@@ -1,12 +1,17 @@
 """A test that takes `service` runs once for each service, or once for each `--url`."""
 
 import contextlib
+import gc
+import os
+import resource
+import signal
 import uuid
 
 import pytest
 from hypothesis import settings
 
 import leaderlib
+from leaderlib.core import queue
 from leaderlib.testing import FakeService
 from tests.children import LEADERLIB, Child
 from tests.servers import SERVICES, service_class
@@ -19,6 +24,26 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--service", action="append", choices=SERVICES, help="start only this service; may be repeated")
     parser.addoption("--url", action="append", help="use a running service instead; may be repeated")
+
+
+def pytest_configure(config):
+    """Undo what the caller's shell would otherwise decide."""
+    settings = ["LEADERLIB_", "COLUMNS", "FORCE_COLOR"]
+    if not config.getoption("url"):  # a running service may need its login
+        settings += ["PG", "CONSUL_", "ETCD", "KUBE"]
+    for name in [name for name in os.environ if name.startswith(tuple(settings))]:
+        del os.environ[name]
+    # Under `&` or nohup these are ignored. A child would inherit that, but it does not inherit a handler.
+    for number in signal.SIGHUP, signal.SIGINT, signal.SIGQUIT:
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+    # Each port that was ever reserved keeps a descriptor, so the usual 1,024 are enough only in some orders.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # a full collection stops every thread, the renewing ones too, for as long as it has objects to visit
 
 
 class Running(Service):
@@ -100,6 +125,12 @@ def cli(service, namespace, children):
         )
 
     return start
+
+
+@pytest.fixture
+def patient_queue(monkeypatch):
+    """For tests of the order of waiters: one that a busy machine holds up is not passed over as frozen."""
+    monkeypatch.setattr(queue, "GRACE", 10)
 
 
 @pytest.fixture

@@ -27,7 +27,8 @@ def test_an_installed_package_runs_the_demo(source, tmp_path):
         run(sys.executable, "-m", "build", "--outdir", tmp_path, cwd=project)
         (requirement,) = tmp_path.glob("*.whl")
     else:
-        for step in "init", "add .", "-c user.name=test -c user.email=test@example.invalid commit --message=all":
+        author = "-c user.name=test -c user.email=test@example.invalid"
+        for step in "init", "add .", f"{author} commit --no-gpg-sign --no-verify --message=all":
             run("git", *step.split(), cwd=project)
         requirement = f"git+file://{project}"
     run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=tmp_path)

@@ -1,3 +1,4 @@
+import contextlib
 import threading
 import time
 from concurrent.futures import Future
@@ -26,6 +27,30 @@ def in_thread(function, *arguments):
 
     threading.Thread(target=call, daemon=True).start()
     return future
+
+
+@contextlib.contextmanager
+def stopwatch():
+    """Yields a function that gives the seconds so far, less those in which the machine did not run this process."""
+    lock, done = threading.Lock(), threading.Event()
+    elapsed, ticked = 0, now()
+
+    def tick():
+        nonlocal elapsed, ticked
+        with lock:
+            before, ticked = ticked, now()
+            elapsed += min(ticked - before, 0.1)
+            return elapsed
+
+    def keep_ticking():
+        while not done.wait(0.02):
+            tick()
+
+    in_thread(keep_ticking)
+    try:
+        yield tick
+    finally:
+        done.set()
 
 
 def records(coordinator, key):

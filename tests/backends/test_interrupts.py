@@ -1,5 +1,6 @@
 """Ctrl-C at every point of a call leaves no lock taken, no turn lost and no reply for the wrong request."""
 
+import gc
 import itertools
 import sys
 
@@ -26,6 +27,7 @@ def interruptions(action):
                 raise KeyboardInterrupt
 
         try:
+            gc.disable()  # a finalizer of some other test's garbage would take the interrupt, and swallow it
             sys.setprofile(interrupt)
             action(point)
             sys.setprofile(None)
@@ -37,6 +39,8 @@ def interruptions(action):
         else:
             assert next(chances) <= point, "the interrupt was swallowed"
             return
+        finally:
+            gc.enable()
         yield
 
 

@@ -5,13 +5,21 @@ import itertools
 import random
 import threading
 import time
+from functools import partial
 
 import pytest
 
 import leaderlib
 from leaderlib.clock import now
 from leaderlib.contract import Claim
+from tests.threads import started_threads
 from tests.waiting import in_thread, records, until, until_queued
+
+
+@pytest.fixture
+def connect(connect):
+    """A busy machine can cost a short lease its renewal, so only the tests that wait for one ask for a short TTL."""
+    return partial(connect, ttl=20)
 
 
 def test_a_held_name_is_busy_and_a_released_one_is_free_at_once(connect):
@@ -63,7 +71,7 @@ def test_threads_that_share_a_lock_object_exclude_each_other(connect):
 
 
 def test_a_busy_holder_keeps_its_lease_for_five_ttls(connect, service):
-    with connect().lock("job") as lease:
+    with connect(ttl=service.ttl).lock("job") as lease:
         assert not lease.wait_for_stop(4.5 * service.ttl)
         end = now() + service.ttl / 2
         while now() < end:  # never lets go of the interpreter by itself
@@ -71,7 +79,7 @@ def test_a_busy_holder_keeps_its_lease_for_five_ttls(connect, service):
         assert connect().elector("job").leader().token == lease.token
 
 
-def test_waiters_are_served_in_the_order_of_their_arrival(connect):
+def test_waiters_are_served_in_the_order_of_their_arrival(connect, patient_queue):
     first, served = connect(), []
 
     def wait(number):
@@ -110,32 +118,33 @@ def test_a_process_that_keeps_coming_back_starves_nobody(connect):
 
 
 def test_a_waiter_is_woken_by_the_release_and_not_by_its_timer(connect):
-    holder, waiter = connect(ttl=20), connect(ttl=20)
+    holder, waiter = connect(ttl=60), connect(ttl=60)
     waiter._engine().watches.reread_interval = lambda: 3600
     with holder.lock("job"):
         waiting = in_thread(waiter.elector("job").acquire)
         until(lambda: records(holder, "next/job"))
-    assert waiting.result(5).valid
+    assert waiting.result(20).valid
 
 
 def test_an_uncontended_lock_makes_two_calls_and_starts_no_thread(connect):
     coordinator, calls = connect(), []
     with coordinator.lock("warm"):
         pass
-    backend, threads = coordinator._engine().backend, set(threading.enumerate())
+    backend = coordinator._engine().backend
 
     def counted(name, method):
         return lambda *arguments: calls.append((threading.get_ident(), name)) or method(*arguments)
 
     for name in "open", "claim", "release", "read", "ids", "load", "watch":
         setattr(backend, name, counted(name, getattr(backend, name)))
-    with coordinator.lock("job"):
-        assert {thread for thread in set(threading.enumerate()) - threads if "leaderlib" in thread.name} == set()
+    with started_threads() as threads, coordinator.lock("job"):
+        pass
+    assert threads == []
     assert [name for thread, name in calls if thread == threading.get_ident()] == ["claim", "release"]
 
 
-def test_a_deleted_record_is_noticed_and_its_release_spares_the_successor(connect):
-    one, operator = connect(), connect()
+def test_a_deleted_record_is_noticed_and_its_release_spares_the_successor(connect, service):
+    one, operator = connect(ttl=service.ttl), connect()
     lost = threading.Event()
     with pytest.raises(leaderlib.LeaseLost, match="record is gone"), one.lock("job") as lease:  # noqa: PT012
         lease.on_lost(lambda _: lost.set())
@@ -147,18 +156,18 @@ def test_a_deleted_record_is_noticed_and_its_release_spares_the_successor(connec
 
 
 def test_max_hold_ends_one_lease_and_frees_its_name_only_after_the_margin(connect, service):
-    one, other = connect(), connect()
+    one, other = connect(ttl=service.ttl), connect()
     with one.lock("kept") as kept:
-        with pytest.raises(leaderlib.LeaseLost, match="max_hold"), one.lock("job", max_hold=0.2) as hung:  # noqa: PT012
-            ends_at = now() + hung.remaining
+        asked_at = now()
+        with pytest.raises(leaderlib.LeaseLost, match="max_hold"), one.lock("job", max_hold=0.2) as hung:  # noqa: PT012, SIM117
             with other.lock("job"):
                 assert not hung.valid
-                assert now() >= ends_at + one.granted_ttl / 3 - 0.01
+                assert now() >= asked_at + 0.2 + one.granted_ttl / 3
         assert kept.valid
 
 
-def test_an_evicted_holder_is_invalid_before_the_name_is_free(connect):
-    lease = connect(identity="stuck").elector("job").acquire()
+def test_an_evicted_holder_is_invalid_before_the_name_is_free(connect, service):
+    lease = connect(identity="stuck", ttl=service.ttl).elector("job").acquire()
     operator = connect()
     waiting = in_thread(lambda: (connect().elector("job").acquire(), lease.valid))
     assert operator.evict("job") == ("stuck", lease.token, "")
@@ -169,7 +178,7 @@ def test_an_evicted_holder_is_invalid_before_the_name_is_free(connect):
 
 
 def test_waiters_that_time_out_or_are_cancelled_leave_nothing_behind(connect):
-    one, other, rng = connect(), connect(), random.Random(1)
+    one, other, rng = connect(ttl=10), connect(ttl=10), random.Random(1)
     names = [f"name{number}" for number in range(4)]
 
     async def use(coordinator, name):
@@ -207,14 +216,13 @@ def test_a_cycle_has_exactly_one_victim(connect):
 
 
 def test_many_electors_wait_on_few_threads(connect):
-    leader, standby = connect(ttl=20), connect(ttl=20)
+    leader, standby = connect(), connect()
     names = [f"name{number}" for number in range(40)]
     electors = [standby.elector(name) for name in names]
-    with leader.lock_all(names):
-        before = set(threading.enumerate())
+    with leader.lock_all(names), started_threads() as threads:
         for elector in electors:
             elector.start()
         for name in names:
             until_queued(leader, name)
-        assert len(set(threading.enumerate()) - before) < 30
+        assert threads.alive() < 30
     until(lambda: all(elector.is_leader for elector in electors), 60)

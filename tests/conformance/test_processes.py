@@ -6,9 +6,8 @@ import signal
 import psutil
 import pytest
 
-from leaderlib.clock import now
 from tests.children import is_dead
-from tests.waiting import in_thread, records, until, until_queued
+from tests.waiting import in_thread, records, stopwatch, until, until_queued
 
 pytestmark = pytest.mark.processes
 
@@ -23,8 +22,8 @@ HOLD = """
 
 
 def successor_of(coordinator, count=1):
-    """A future of the lease that a blocked waiter gets, and of when."""
-    future = in_thread(lambda: (coordinator.elector("job").acquire(), now()))
+    """A future of the lease that a blocked waiter gets."""
+    future = in_thread(coordinator.elector("job").acquire)
     until_queued(coordinator, "job", count)
     return future
 
@@ -60,18 +59,17 @@ def test_a_waiter_takes_over_from_a_killed_holder_within_the_bound(spawn, connec
     token = holder.hear()
     waiting = successor_of(connect())
     holder.kill()
-    killed_at = now()
-    lease, elected_at = waiting.result(90)
-    assert lease.token > token
-    assert elected_at - killed_at < service.failover
+    with stopwatch() as elapsed:
+        assert waiting.result(90).token > token
+        assert elapsed() < service.failover
 
 
 def test_a_program_that_ends_without_close_frees_its_name_quietly(spawn, connect):
     holder = spawn(HOLD, ttl=LONG_TTL)
     token = holder.hear()
-    waiting = successor_of(connect())
+    waiting = successor_of(connect(ttl=LONG_TTL))
     holder.tell()
-    assert waiting.result(5)[0].token > token
+    assert waiting.result(LONG_TTL / 2).token > token
     assert (holder.wait(), holder.errors) == (0, "")
 
 
@@ -86,10 +84,10 @@ def test_frozen_holder_cannot_release_its_successor(spawn, connect):
         lease.release()
         say("released")
     """, fast_failover=True)  # fmt: skip
-    token, coordinator = holder.hear(), connect()
+    token, coordinator = holder.hear(), connect(ttl=LONG_TTL)
     waiting = successor_of(coordinator)
     holder.tell()
-    lease, _ = waiting.result(90)
+    lease = waiting.result(90)
     holder.signal(signal.SIGCONT)
     assert (holder.hear(), holder.hear()) == (False, "released")
     assert holder.wait() == 0
@@ -104,12 +102,12 @@ def test_waiters_that_froze_or_died_do_not_block_the_queue(spawn, connect):
             until_queued(coordinator, "job", count)
             until(lambda: records(coordinator, "next/job"))
             waiter.signal(number)
-        waiting = successor_of(connect(), 3)
-    assert waiting.result(LONG_TTL / 2)[0].valid
+        waiting = successor_of(connect(ttl=LONG_TTL), 3)
+    assert waiting.result(LONG_TTL / 2).valid
 
 
 def test_a_dead_waiters_reservation_does_not_make_a_free_name_busy(spawn, connect):
-    coordinator = connect()
+    coordinator = connect(ttl=LONG_TTL)
     with coordinator.lock("job"):
         waiter = spawn(HOLD, ttl=LONG_TTL)
         until(lambda: records(coordinator, "next/job"), 60)
@@ -130,14 +128,14 @@ def test_the_guard_frees_the_name_only_when_the_forked_child_is_gone_too(spawn, 
     assert not valid_in_child
     (guard,) = (process for process in holder.descendants() if "leaderlib.guard" in process.cmdline())
     assert service.url not in " ".join(guard.cmdline())
-    waiting = successor_of(connect())
+    waiting = successor_of(connect(ttl=LONG_TTL))
     until(lambda: guard.status() == psutil.STATUS_SLEEPING and not guard.cpu_percent(0.2))
     assert guard.memory_info().rss < 50e6
     os.killpg(holder.pid, signal.SIGKILL)
     with pytest.raises(TimeoutError):
         waiting.result(1)
     os.kill(child, signal.SIGKILL)
-    assert waiting.result(5)[0].valid
+    assert waiting.result(LONG_TTL / 2).valid
     until(lambda: is_dead(guard))
 
 

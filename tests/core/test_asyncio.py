@@ -6,6 +6,8 @@ import time
 import pytest
 
 import leaderlib
+from leaderlib.core import deadline
+from tests.threads import started_threads
 from tests.waiting import until
 
 
@@ -20,20 +22,21 @@ def test_a_thousand_tasks_finish_on_few_threads(connect, name):
             assert name not in inside
             inside.add(name)
             await asyncio.sleep(0)
-            most = max(most, threading.active_count())
+            most = max(most, threads.alive())
             inside.remove(name)
 
     async def main():
         await asyncio.gather(*(use(name.format(number)) for number in range(1000)))
 
-    before = threading.active_count()
-    asyncio.run(main())
-    assert before < most < before + 16
+    with started_threads() as threads:
+        asyncio.run(main())
+    assert 0 < most < 16
 
 
 @pytest.mark.on("redis")
-def test_a_thousand_cancelled_acquisitions_leave_every_name_free(connect):
-    coordinator, other, rng = connect(ttl=20), connect(), random.Random(1)
+def test_a_thousand_cancelled_acquisitions_leave_every_name_free(connect, monkeypatch):
+    monkeypatch.setattr(deadline, "LONGEST_INTERVAL", 600)  # so that no renewal clears up after them
+    coordinator, other, rng = connect(ttl=600), connect(), random.Random(1)
 
     async def use(name):
         async with coordinator.lock(name):
@@ -49,13 +52,13 @@ def test_a_thousand_cancelled_acquisitions_leave_every_name_free(connect):
             await asyncio.wait([task])
 
     asyncio.run(main())
-    until(lambda: not any(other.elector(f"name{number}").leader() for number in range(100)), 2.5)
+    until(lambda: not any(other.elector(f"name{number}").leader() for number in range(100)))
 
 
 def test_a_blocked_loop_does_not_stop_renewal(fake):
     async def main():
-        async with fake.connect(ttl=2) as coordinator, coordinator.lock("job") as lease:
-            time.sleep(2.5)  # noqa: ASYNC251
+        async with fake.connect(ttl=3) as coordinator, coordinator.lock("job") as lease:
+            time.sleep(3.2)  # noqa: ASYNC251
             return lease.valid
 
     assert asyncio.run(main())

@@ -20,7 +20,8 @@ def test_one_elector_leads_at_a_time(fake, caplog):
     one.resign()
     assert (one.is_leader, lease.should_stop) == (False, True)
     assert other.try_acquire().token > lease.token
-    assert [message.split()[0] for message in caplog.messages] == ["elected", "resigned", "elected"]
+    logged = [each.message.split()[0] for each in caplog.records if each.thread == threading.get_ident()]
+    assert logged == ["elected", "resigned", "elected"]
 
 
 def test_run_campaigns_again_after_a_loss_or_a_step_down_and_returns_the_works_own_result(fake):
@@ -47,16 +48,21 @@ def test_an_exception_in_the_work_resigns_and_goes_on_to_the_caller(fake):
 
 
 def test_run_rides_out_an_outage_and_stop_waits_for_the_work(fake, caplog):
-    elector, drained = fake.connect().elector("job"), []
+    elector, working, drained = fake.connect().elector("job"), threading.Event(), []
+
+    def work(lease):
+        working.set()
+        drained.append(lease.wait_for_stop() and lease.valid)
+
     with fake.outage():
-        running = in_thread(elector.run, lambda lease: drained.append(lease.wait_for_stop() and lease.valid))
+        running = in_thread(elector.run, work)
         until(lambda: "trying again" in caplog.text)
-    until(lambda: elector.is_leader)
+    assert working.wait(20)
     elector.stop()
     assert (drained, fake.holder("job"), running.result()) == ([True], None, None)
 
 
-def test_resign_lets_a_waiting_peer_lead(fake):
+def test_resign_lets_a_waiting_peer_lead(fake, patient_queue):
     one, other = fake.connect().elector("job"), fake.connect().elector("job")
     one.start()
     until(lambda: one.is_leader)
@@ -87,7 +93,7 @@ def test_callbacks_alternate_even_when_they_raise_or_stop_the_elector(fake):
 
 def test_an_unhealthy_elector_steps_down_and_stays_out(fake):
     healthy = threading.Event()
-    elector = fake.connect(ttl=2).elector("job", healthy=healthy.is_set)
+    elector = fake.connect(ttl=3).elector("job", healthy=healthy.is_set)
     assert elector.try_acquire() is None
     healthy.set()
     lease = elector.acquire()
@@ -109,20 +115,20 @@ def test_a_signal_drains_the_work_then_releases_then_ends_the_process(number, lo
         def work(lease):
             say("working")
             lease.wait_for_stop()
-            time.sleep(1.5)
+            time.sleep(2.1)  # longer than a lease lasts unrenewed
             say(lease.valid)
 
         coordinator.{loop}
     """
-    child = children(Child.python(code, url=url, ttl=2))
+    child = children(Child.python(code, url=url, ttl=3))
     child.hear()
     child.signal(number)
     assert (child.hear(), child.wait()) == (True, -number)
     assert connect_to(url, namespace="leaderlib").elector("job").leader() is None
 
 
-def test_acquiring_again_after_being_asked_to_stop_yields_to_the_higher_priority(fake):
-    low = fake.connect(ttl=2).elector("job")
+def test_acquiring_again_after_being_asked_to_stop_yields_to_the_higher_priority(fake, patient_queue):
+    low = fake.connect(ttl=5).elector("job")
     lease = low.acquire()
     preferred = in_thread(fake.connect().elector("job", priority=1).acquire)
     assert lease.wait_for_stop(10)

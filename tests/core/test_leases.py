@@ -15,8 +15,10 @@ from prometheus_client import CollectorRegistry
 import leaderlib
 from leaderlib.clock import now
 from leaderlib.prometheus import Metrics
+from tests.backends.probes import outlives
 from tests.children import Child
-from tests.waiting import in_thread, records, until, until_queued
+from tests.threads import started_threads
+from tests.waiting import in_thread, records, stopwatch, until, until_queued
 
 
 def test_a_loss_is_raised_at_the_end_or_noted_on_the_blocks_own_exception(fake):
@@ -115,23 +117,24 @@ def test_threads_of_one_coordinator_can_deadlock_too(fake):
 
 
 def test_a_hanging_or_raising_callback_delays_no_renewal_and_no_other_callback(fake):
-    coordinator, never, calls = fake.connect(ttl=2), threading.Event(), []
+    coordinator, never, calls = fake.connect(ttl=3), threading.Event(), []
     coordinator.on_event(lambda event: event.kind == "lost" and never.wait())
     doomed, kept = coordinator.elector("doomed").acquire(), coordinator.elector("kept").acquire()
     for callback in (lambda _: never.wait()), (lambda _: 1 / 0), calls.append:
         doomed.on_lost(callback)
     fake.connect().evict("doomed")
-    assert not kept.wait_for_stop(2)
+    outlives(kept)
+    until(lambda: calls)
     doomed.on_lost(calls.append)
     assert calls == [doomed, doomed]
     never.set()
 
 
 def test_a_step_of_the_wall_clock_changes_nothing(fake):
-    with fake.connect(ttl=2).lock("job") as lease:
+    with fake.connect(ttl=3).lock("job") as lease:
         for step in 3600, -3600:
             with time_machine.travel(time.time() + step):
-                assert not lease.wait_for_stop(0.5)
+                outlives(lease, 1)
 
 
 def test_an_unexpected_error_in_the_renewal_loses_the_leases_and_says_why(fake, caplog):
@@ -157,12 +160,12 @@ def test_closing_keeps_the_name_of_a_running_block_until_it_ends(fake):
 
 
 def test_closing_ends_every_thread(fake):
-    before = set(threading.enumerate())
-    with fake.connect() as coordinator:
+    with started_threads() as threads, fake.connect() as coordinator:
         elector = coordinator.elector("job", healthy=lambda: True)
         elector.start()
         until(lambda: elector.is_leader)
-    until(lambda: not set(threading.enumerate()) - before)
+    assert threads
+    until(lambda: not threads.alive())
 
 
 def test_an_interrupt_at_any_moment_of_acquiring_leaves_nothing_behind(tmp_path, children):
@@ -265,14 +268,15 @@ def test_events_become_metrics_with_bounded_labels(fake, caplog):
 
 
 def test_the_fake_service_is_away_and_back_with_no_waiting(fake):
-    coordinator, started = fake.connect(), now()
+    coordinator = fake.connect()
     lease = coordinator.elector("job").acquire()
-    with fake.outage(lose_leases=True):
-        assert not lease.valid
-        with pytest.raises(leaderlib.Unavailable), coordinator.lock("other"):
-            pass
-    with coordinator.lock("job", timeout=0):
-        assert now() - started < coordinator._engine().call_timeout
+    with stopwatch() as elapsed:
+        with fake.outage(lose_leases=True):
+            assert not lease.valid
+            with pytest.raises(leaderlib.Unavailable), coordinator.lock("other"):
+                pass
+        with coordinator.lock("job", timeout=0):
+            assert elapsed() < coordinator._engine().call_timeout
 
 
 def test_a_thread_cannot_wait_for_a_name_that_it_leads_or_that_a_task_on_its_loop_holds(fake):
@@ -296,7 +300,7 @@ def test_a_thread_cannot_wait_for_a_name_that_it_leads_or_that_a_task_on_its_loo
 
 def test_lock_all_begins_again_after_an_outage_has_cost_it_the_first_names(fake):
     def take_both():
-        with fake.connect(ttl=2).lock_all(["a", "b"]) as leases:
+        with fake.connect(ttl=5).lock_all(["a", "b"]) as leases:
             return [lease.valid for lease in leases.values()]
 
     with fake.held("b"):
@@ -308,7 +312,7 @@ def test_lock_all_begins_again_after_an_outage_has_cost_it_the_first_names(fake)
 
 
 def test_a_waiters_claim_that_lands_late_does_not_block_those_ahead_of_it(fake):
-    holder, ahead, late = fake.connect(), fake.connect(ttl=2), fake.connect(ttl=2)
+    holder, ahead, late = fake.connect(), fake.connect(ttl=5), fake.connect(ttl=5)
     backend, delayed = late._engine().backend, []
     claim = backend.claim
 

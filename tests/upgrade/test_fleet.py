@@ -12,7 +12,7 @@ from tests.children import Child
 from tests.servers.embedded import SQLite
 from tests.servers.postgresql import PostgreSQL
 from tests.upgrade.fleet import LONG_TTL, side_by_side
-from tests.waiting import until, until_queued
+from tests.waiting import stopwatch, until, until_queued
 
 pytestmark = pytest.mark.processes
 
@@ -53,9 +53,10 @@ def test_each_outwaits_the_others_killed_holder_and_never_its_live_one(fleet, co
     for victim in victims:
         victim.kill()
     killed_at = now()
-    for number, victim in enumerate(victims, 2):
-        assert rivals[victim].until_holding(f"job{number}") > tokens[victim]
-    assert now() - killed_at < service.failover + service.ttl  # the bound itself is the conformance suite's to check
+    with stopwatch() as elapsed:
+        for number, victim in enumerate(victims, 2):
+            assert rivals[victim].until_holding(f"job{number}") > tokens[victim]
+        assert elapsed() < service.failover
 
     def both_keep_their_own():
         assert [old.token("job0"), new.token("job1")] == [tokens[old], tokens[new]]
