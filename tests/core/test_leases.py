@@ -241,6 +241,8 @@ def test_the_stored_records_keep_their_format(fake):
         "token": 0,
         "outcome": "done",
         "ended": "1970-01-02T00:00:00+00:00",
+        "shutdown": False,
+        "deaths": 0,
     }
 
 
