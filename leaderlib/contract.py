@@ -23,7 +23,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, Self
 
-from leaderlib.errors import ConfigError
+from leaderlib.errors import ConfigError, Unavailable
 from leaderlib.url import Url
 
 WITNESS_SLACK = 1.0
@@ -103,6 +103,10 @@ class Finding(NamedTuple):
 
 class Refused(ConfigError):
     """An answer that is no verdict on the login or on the server's safety. It never ends a campaign."""
+
+
+class RefusedForNow(Refused, Unavailable):
+    """A refusal that every caller retries like an outage. After first contact, the core turns any refusal into this."""
 
 
 class SessionGone(Exception):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple, Self
 
 from redis.crc import key_slot
@@ -9,9 +10,10 @@ from redis.crc import key_slot
 from leaderlib.errors import ConfigError, Unavailable
 from leaderlib.url import Endpoint, Url
 
-from .discovery import DiscoveringBackend
+from .discovery import Discovery, Guides, chosen_replicas
 from .link import Server, login, uses_tls
-from .safeguards import OPTIONS
+from .primary import PrimaryBackend
+from .safeguards import OPTIONS, Safeguards
 
 
 class _Node(NamedTuple):
@@ -19,46 +21,74 @@ class _Node(NamedTuple):
     endpoint: Endpoint
     follows: str
     slots: list[range]
+    failed: bool
+    """As a majority of the primaries agree."""
 
     @classmethod
     def parse(cls, line: str, guide: Endpoint) -> Self:
         """From a line of CLUSTER NODES, which unlike CLUSTER SLOTS lists the replicas that have failed."""
-        node, address, _, follows, _, _, _, _, *slots = line.split()
+        node, address, flags, follows, _, _, _, _, *slots = line.split()
         address, hostname, *_ = f"{address},".split(",")
         host, _, port = address.partition("@")[0].rpartition(":")
         bounds = [text.split("-") for text in slots if not text.startswith("[")]  # a bracket marks a move
         ranges = [range(int(each[0]), int(each[-1]) + 1) for each in bounds]
-        return cls(node, Endpoint(hostname or host or guide.host, int(port)), follows, ranges)
+        return cls(
+            node, Endpoint(hostname or host or guide.host, int(port)), follows, ranges, "fail" in flags.split(",")
+        )
 
 
-class ClusterBackend(DiscoveringBackend):
+class _Nodes(Discovery):
+    """A primary that is cut off from the Cluster's majority stops by itself, so dead replicas need not count."""
+
     mode = "cluster"
 
     def __init__(self, url: Url) -> None:
-        url.allow(*OPTIONS, "min_replicas", tls=uses_tls(url))
+        chosen = chosen_replicas(url)
+        super().__init__(1 if chosen is None else chosen)
+        self._automatic = chosen is None
+        self._server_at = partial(Server.at, url=url, login=login(url.username, url.password))
         self._seeds = url.endpoints(6379)
-        super().__init__(url, self._seeds)
+        self._endpoints = {str(seed): seed for seed in self._seeds}
+        self._guides = Guides([self._server_at(seed) for seed in self._seeds])
+        self.slot = 0
+
+    def _find(self, deadline: float) -> Server:
+        owner, replicas = next(self._guides.answers(self._ask, deadline))
+        if self._automatic:  # at least one: a node that has just started knows of no replica yet
+            self.replicas = max((1 + sum(not node.failed for node in replicas)) // 2, 1)
+        # The URL may name the primary alone, and its replicas are the first to know of its successor.
+        known = {str(each): each for each in [*self._seeds, *(node.endpoint for node in replicas), owner.endpoint]}
+        asked = {guide.name: guide for guide in self._guides.servers}
+        self._endpoints |= known
+        self._guides.servers = [
+            *(self._server_at(endpoint) for name, endpoint in known.items() if name not in asked),
+            *(guide for name, guide in asked.items() if name in known),
+        ]
+        return self._server_at(owner.endpoint)
+
+    def _ask(self, guide: Server, deadline: float) -> tuple[_Node, list[_Node]]:
+        link, [text] = guide.connect([("CLUSTER", "NODES")], deadline)
+        link.close()
+        self._guides.ask_last(guide)  # one that is cut off keeps naming the old primary
+        nodes = [_Node.parse(line, self._endpoints[guide.name]) for line in text.splitlines()]
+        owner = next((node for node in nodes if any(self.slot in slots for slots in node.slots)), None)
+        if not owner:
+            raise Unavailable(f"{guide} cannot serve now (it knows of no node for slot {self.slot})")
+        return owner, [node for node in nodes if node.follows == owner.id and node.endpoint.port]
+
+
+class ClusterBackend(PrimaryBackend):
+    def __init__(self, url: Url) -> None:
+        url.allow(*OPTIONS, "min_replicas", tls=uses_tls(url))
+        self._nodes = _Nodes(url)
         if url.path not in ("", "/0"):
             raise ConfigError("a Cluster has no numbered databases: remove the URL's path, and use ?namespace=")
-        self._login = login(url.username, url.password)
+        super().__init__(self._nodes, Safeguards.from_url(url))
 
     @classmethod
     def from_url(cls, url: Url) -> Self:
         return cls(url)
 
-    def _ask(self, guide: Endpoint, deadline: float) -> tuple[Server, int]:
-        link, [text] = Server.at(guide, self._url, self._login).connect([("CLUSTER", "NODES")], deadline)
-        link.close()
-        nodes = [_Node.parse(line, guide) for line in text.splitlines()]
-        slot = key_slot(self._scripts.prefix.encode())
-        owner = next((node for node in nodes if any(slot in slots for slots in node.slots)), None)
-        if not owner:
-            raise Unavailable(f"Redis at {guide} cannot serve now (it knows of no node for slot {slot})")
-        replicas = [node.endpoint for node in nodes if node.follows == owner.id and node.endpoint.port]
-        # The URL may name the primary alone, and its replicas are the first to know of its successor.
-        known = dict.fromkeys([*self._seeds, *replicas, owner.endpoint])
-        self._guides = [
-            *(each for each in known if each not in self._guides),
-            *(each for each in self._guides if each in known),
-        ]
-        return Server.at(owner.endpoint, self._url, self._login), 1 + len(replicas)
+    def bind(self, namespace: str, ttl: float) -> None:
+        super().bind(namespace, ttl)
+        self._nodes.slot = key_slot(self._scripts.prefix.encode())

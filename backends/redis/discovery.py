@@ -1,50 +1,85 @@
-"""What Sentinel and Cluster have in common: a primary that moves, and servers that can be asked where it is."""
+"""Where the primary is, and how many replicas must acknowledge it."""
 
 from __future__ import annotations
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from leaderlib.clock import now, time_left
-from leaderlib.errors import Unavailable
-from leaderlib.url import Endpoint, Url
+from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
+from leaderlib.url import Url
 
-from . import PrimaryBackend, replica_count
 from .link import Server
-from .safeguards import Safeguards
+
+T = TypeVar("T")
 
 
-class DiscoveringBackend(PrimaryBackend):
-    def __init__(self, url: Url, guides: list[Endpoint]) -> None:
-        chosen = url.options.get("min_replicas")
-        self._by_majority = chosen is None
-        # At least one: a guide that has just started knows of no replica yet.
-        super().__init__(Safeguards.from_url(url), 1 if chosen is None else replica_count(chosen))
-        self._url = url
-        self._guides = guides
+class Discovery(ABC):
+    mode = "standalone"
+    """What the primary's INFO must call it."""
+    cure = ""
+    """For too few acknowledgements."""
+
+    def __init__(self, replicas: int) -> None:
+        self.replicas = replicas
         self._primary: Server | None = None
 
     @abstractmethod
-    def _ask(self, guide: Endpoint, deadline: float) -> tuple[Server, int]:
-        """The primary according to one guide, and how many copies there should be, reachable or not."""
+    def _find(self, deadline: float) -> Server:
+        """Ask where the primary is, and bring `replicas` up to date."""
 
-    def _locate(self, deadline: float) -> Server:
-        if primary := self._primary:
-            return primary
-        failures = []
-        for untried, guide in zip(range(len(self._guides), 0, -1), self._guides, strict=False):
-            # A guide that is cut off keeps naming the old primary, so the next search starts with another.
-            self._guides = [*(each for each in self._guides if each != guide), guide]
-            try:
-                primary, copies = self._ask(guide, now() + time_left(deadline) / min(untried, 2))
-            except Unavailable as error:
-                failures.append(error)
-                continue
-            if self._by_majority:
-                self._replicas = max(self._replicas, copies // 2)  # never fewer, or two primaries could be satisfied
-            self._primary = primary
-            return primary
-        raise Unavailable("; ".join(dict.fromkeys(map(str, failures)))) from failures[-1]
+    def primary(self, deadline: float) -> Server:
+        """As far as is known."""
+        primary = self._primary = self._primary or self._find(deadline)
+        return primary
 
-    def _start_over(self) -> None:
+    def forget(self) -> None:
         self._primary = None
-        super()._start_over()
+
+    def has_moved(self, deadline: float) -> bool:
+        """Asked before each renewal, for a service in which a deposed primary can still be acknowledged."""
+        return False
+
+
+class OneAddress(Discovery):
+    def __init__(self, server: Server, replicas: int) -> None:
+        super().__init__(replicas)
+        self._server = server
+
+    def _find(self, deadline: float) -> Server:
+        return self._server
+
+
+class Guides:
+    """The servers that can be asked where the primary is."""
+
+    def __init__(self, servers: list[Server]) -> None:
+        self.servers = servers
+
+    def answers(self, ask: Callable[[Server, float], T], deadline: float, lack: str = "") -> Iterator[T]:
+        """One answer after another, for as long as the caller wants more. Raises when they run out."""
+        failures: list[LeaderlibError] = []
+        for untried, guide in zip(range(len(self.servers), 0, -1), self.servers, strict=False):
+            try:
+                yield ask(guide, now() + time_left(deadline) / min(untried, 2))
+            except LeaderlibError as error:
+                failures.append(error)
+                self.ask_last(guide)
+        if refusal := next((error for error in failures if isinstance(error, ConfigError)), None):
+            raise refusal
+        reasons = dict.fromkeys(filter(None, [lack, *map(str, failures)]))
+        raise Unavailable("; ".join(reasons)) from next(iter(failures), None)
+
+    def ask_last(self, guide: Server) -> None:
+        self.servers = [*(each for each in self.servers if each.name != guide.name), guide]
+
+
+def replica_count(text: str) -> int:
+    if not (text.isascii() and text.isdecimal()):
+        raise ConfigError("the option 'min_replicas' must be a whole number, 0 or more")
+    return int(text)
+
+
+def chosen_replicas(url: Url) -> int | None:
+    return replica_count(url.options["min_replicas"]) if "min_replicas" in url.options else None

@@ -19,6 +19,7 @@ import hiredis
 import redis
 
 from leaderlib.clock import now, time_left
+from leaderlib.contract import RefusedForNow
 from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
 from leaderlib.url import Endpoint, Url
 
@@ -42,6 +43,7 @@ _CURES = {
     r"cluster support disabled": "use redis:// for a server that is not part of a Cluster",
     r"unknown (sub)?command": "check that the URL's scheme suits this server, and that no command is renamed",
 }
+_FULL = {r"\bOOM\b": "free some of its memory, or raise maxmemory", "MISCONF": "make room on its disk"}
 
 
 class Server:
@@ -66,15 +68,19 @@ class Server:
         return cls(str(endpoint), partial(connection, protocol=2, redis_connect_func=lambda _: None), login)
 
     @classmethod
-    def of(cls, client: redis.Redis) -> Server:
-        """The server of a user's client, whose settings are copied and whose own connections are left alone."""
-        if not isinstance(client, redis.Redis):
-            raise TypeError(f"the client must be a synchronous redis.Redis, not {type(client).__name__}")
-        pool = client.connection_pool
-        unwanted = ("retry", "maint", "orig_", "oss_", "health_check", "protocol")
+    def of(cls, pool: redis.ConnectionPool, endpoint: Endpoint | None = None) -> Server:
+        """The server of a user's pool, whose settings are copied and whose own connections are left alone.
+
+        `endpoint` is for a pool that has none, because it asks Sentinels.
+        """
+        unwanted = ("retry", "maint", "orig_", "oss_", "health_check", "protocol", "connection_pool")
         options = {name: value for name, value in pool.connection_kwargs.items() if not name.startswith(unwanted)}
+        kind: Any = pool.connection_class
+        if endpoint:
+            kind = redis.SSLConnection if issubclass(kind, redis.SSLConnection) else redis.Connection
+            options |= endpoint._asdict()
         name = options.get("path") or Endpoint(options.get("host", "localhost"), options.get("port", 6379))
-        return cls(str(name), partial(pool.connection_class, **options, protocol=2))
+        return cls(str(name), partial(kind, **options, protocol=2))
 
     def connect(self, commands: Sequence[Command], deadline: float) -> tuple[Link, list[Any]]:
         """A new link that is logged in, and the replies to its first commands."""
@@ -105,7 +111,7 @@ class Server:
     def refusal(self, error: hiredis.ReplyError) -> LeaderlibError:
         """What an error reply means. Most pass with time, or with a new link.
 
-        Among those are LOADING, READONLY, OOM, BUSY, NOSCRIPT, MOVED, TRYAGAIN and CLUSTERDOWN.
+        Among those are LOADING, READONLY, BUSY, NOSCRIPT, MOVED, TRYAGAIN and CLUSTERDOWN.
         """
         # The server quotes the arguments of a command that it does not know, and AUTH may be one.
         text = re.split(r", with args| script: ", str(error))[0]
@@ -113,6 +119,9 @@ class Server:
         for pattern, cure in _CURES.items():
             if re.search(pattern, text):
                 return ConfigError(f"{self} refused ({text}): {cure}")
+        for pattern, cure in _FULL.items():
+            if re.search(pattern, text):
+                return RefusedForNow(f"{self} refused ({text}): {cure}")
         if text.startswith("ASK"):
             # Never followed: the new node would grant a key whose record has yet to arrive.
             text = "the namespace's slot is being moved"
@@ -124,10 +133,6 @@ class Link:
 
     def __init__(self, server: Server, sock: socket.socket) -> None:
         self.server = server
-        self.history = ""
-        """The server's replication id when the link was made."""
-        self.guarded_until = 0.0
-        """Until then, the server may have forgotten a claim whose holder still believes in it."""
         self.pool: list[Link] = []
         """Where it lies while it is idle."""
         self.fd = sock.fileno()

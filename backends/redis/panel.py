@@ -67,28 +67,24 @@ class Panel:
         self.seats = [Seat(server, admit) for server in servers]
         self.majority = len(servers) // 2 + 1
 
-    def ask(self, command: Command, deadline: float, guarded: Command | None = None) -> dict[Seat, Any]:
-        """The replies of at least a majority. A server whose restart guard is up gets `guarded`, if given."""
-        request = pack(command)
-
-        def request_for(link: Link) -> bytes:
-            return pack(guarded) if guarded and link.guarded_until > now() else request
-
-        replies = self._gather(self.seats, request_for, self.majority, deadline)
+    def ask(self, command: Command | Callable[[Server], Command], deadline: float) -> dict[Seat, Any]:
+        """The replies of at least a majority, to one command or to one for each server."""
+        replies = self._gather(self.seats, command, self.majority, deadline)
         if len(replies) < self.majority:
             raise self.shortfall(f"only {len(replies)} of {len(self.seats)} Redis servers answered")
         return replies
 
-    def tell(self, seats: Sequence[Seat], command: Command, deadline: float) -> dict[Seat, Any]:
+    def tell(
+        self, seats: Sequence[Seat], command: Command | Callable[[Server], Command], deadline: float
+    ) -> dict[Seat, Any]:
         """Ask some servers whose answers can be done without."""
-        request = pack(command)
-        return self._gather([seat for seat in seats if seat.link], lambda _: request, 0, deadline)
+        return self._gather([seat for seat in seats if seat.link], command, 0, deadline)
 
     def shortfall(self, what: str) -> LeaderlibError:
         failures = [seat.failure for seat in self.seats if seat.failure]
         refusals = [failure for failure in failures if isinstance(failure, ConfigError)]
         if len(self.seats) - len(refusals) < self.majority:
-            error: LeaderlibError = ConfigError(str(refusals[0]))
+            error: LeaderlibError = type(refusals[0])(str(refusals[0]))
         else:
             error = Unavailable("; ".join([f"{what}, and {self.majority} are needed", *map(str, failures)]))
         error.__cause__ = failures[0].__cause__ if failures else None
@@ -101,7 +97,7 @@ class Panel:
                 seat.dialling.add_done_callback(_hang_up)
 
     def _gather(
-        self, seats: Sequence[Seat], request_for: Callable[[Link], bytes], needed: int, deadline: float
+        self, seats: Sequence[Seat], command: Command | Callable[[Server], Command], needed: int, deadline: float
     ) -> dict[Seat, Any]:
         replies: dict[Seat, Any] = {}
         asked: dict[int, tuple[Seat, Link]] = {}
@@ -112,7 +108,8 @@ class Panel:
             for seat in unasked:
                 if link := seat.link:
                     try:
-                        link.send(request_for(link), min(deadline, now() + 5 * _PATIENCE))
+                        request = pack(command(seat.server) if callable(command) else command)
+                        link.send(request, min(deadline, now() + 5 * _PATIENCE))
                     except LeaderlibError as error:
                         seat.drop(error)
                     else:

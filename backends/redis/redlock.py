@@ -9,24 +9,24 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import math
 import os
 import random
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
 from leaderlib.clock import now, time_left
-from leaderlib.contract import Backend, Claim, Finding, Grant, NotYet, Record, SessionGone
+from leaderlib.contract import Backend, Claim, Evidence, Finding, Grant, NotYet, Record, SessionGone, Survey
 from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
 from leaderlib.url import Url
 
 from .link import Link, Server, login, uses_tls
 from .panel import Panel, Seat
-from .safeguards import INFO, OPTIONS, Safeguards, not_yet, parse_info
-from .scripts import GONE, GUARDED, HEAD, WHOLE, Command, Scripts, Strays, address, record
+from .register import Register
+from .safeguards import INFO, OPTIONS, Safeguards, findings, parse_info
+from .scripts import GONE, GUARDED, HEAD, OVERDUE, WHOLE, Command, Scripts, Strays, address, record
 from .subscriber import Subscriber
 
 _DRIFT = 0.01  # how much faster than ours a server's clock may run
@@ -50,6 +50,7 @@ class RedlockBackend(Backend):
         self._idle: list[Panel] = []
         self._strays = Strays()
         self._sequence = itertools.count(1)
+        self._warnings: set[str] = set()
         self._renewals = 0
         self._released = set[str](), set[str]()
         """The ids released in this renewal period and in the last, which a repair must not bring back."""
@@ -61,15 +62,20 @@ class RedlockBackend(Backend):
     def bind(self, namespace: str, ttl: float) -> None:
         super().bind(namespace, ttl)
         self._scripts = Scripts(namespace)
-        self._ttl_ms = math.ceil(ttl * 1000)
+        self._registers = {server: Register(self._scripts, self._safeguards, ttl) for server in self._servers}
         self._subscribers = [Subscriber(self._scripts.prefix, partial(_fixed, server)) for server in self._servers]
 
     def open(self, deadline: float) -> Grant:
         session = os.urandom(12).hex()
         with self._panel() as panel:
             self._inspect(panel, deadline)
-            panel.ask((*self._scripts.open, session, self._ttl_ms), deadline)
-        return Grant(session, self.ttl * (1 - _DRIFT))
+            self._survey(panel, {}, deadline)
+            opened = panel.ask(lambda server: self._registers[server].open(session), deadline)
+            if sum(map(bool, opened.values())) < self._majority:
+                raise panel.shortfall("too few Redis servers opened the session")
+        for register in self._registers.values():
+            register.warn(self._warnings)
+        return Grant(session, self.ttl * (1 - _DRIFT), recovery=self._safeguards.recovery)
 
     def renew(self, session: str, claims: Sequence[Claim], deadline: float) -> Collection[str]:
         self._renewals += 1
@@ -79,11 +85,11 @@ class RedlockBackend(Backend):
             replies = panel.ask((*self._scripts.renew, session, *self._strays.among(claims)), deadline)
             if len(forgot := [seat for seat, reply in replies.items() if reply is None]) > self._spare:
                 raise SessionGone
-            rejoined = panel.tell(forgot, (*self._scripts.open, session, self._ttl_ms), deadline)
+            rejoined = panel.tell(forgot, lambda server: self._registers[server].open(session), deadline)
             held = {
                 seat: set((reply or "").split())
                 for seat, reply in replies.items()
-                if reply is not None or seat in rejoined
+                if reply is not None or rejoined.get(seat)
             }
             if len(held) < self._majority:
                 raise panel.shortfall(f"only {len(held)} Redis servers have the session")
@@ -93,6 +99,10 @@ class RedlockBackend(Backend):
         votes = Counter(itertools.chain(*held.values()))
         # A claim without a token may be an orphan, which the core releases only if it hears of it.
         return {claim.id for claim in claims if votes[claim.id] >= (self._majority if claim.token else 1)}
+
+    def survey(self, evidence: Mapping[str, Evidence], deadline: float) -> Sequence[Survey]:
+        with self._panel() as panel:
+            return self._survey(panel, evidence, deadline)
 
     def close(self, session: str, deadline: float) -> None:
         self._ask((*self._scripts.close, session), deadline)
@@ -157,8 +167,9 @@ class RedlockBackend(Backend):
         with self._panel() as panel:
             replies = panel.ask(INFO, deadline)
             for seat in panel.seats:
-                if seat.link and seat in replies:
-                    found += self._safeguards.findings(seat.link, parse_info(replies[seat]), 0)
+                if seat in replies:
+                    found += findings(seat.server, parse_info(replies[seat]), 0)
+                    found += self._registers[seat.server].findings()
                 else:
                     found.append(Finding("server", str(seat.failure), "bring it back, before another fails"))
         return found
@@ -179,7 +190,7 @@ class RedlockBackend(Backend):
                 seat.drop()
 
     def _vote(self, panel: Panel, claim: Claim, unless: str | None, deadline: float) -> Record | None:
-        replies = panel.ask(self._proposal(claim, unless), deadline, self._proposal(claim, unless, guarded="1"))
+        replies = panel.ask(partial(self._proposal, claim, unless), deadline)
         suggested = {seat: reply for seat, reply in replies.items() if type(reply) is int and reply > 0}
         found = {seat: record(*reply) for seat, reply in replies.items() if type(reply) is list}
         own = {seat: each.token for seat, each in found.items() if each.id == claim.id}
@@ -208,8 +219,9 @@ class RedlockBackend(Backend):
             return None
         if own or not all(each.token for each in rivals):
             raise _Again  # a split vote: nobody has the key, so "busy" would be untrue
-        if guarded := [seat.link for seat, reply in replies.items() if reply == GUARDED and seat.link]:
-            raise not_yet(min(guarded, key=lambda link: link.guarded_until))
+        for seat, reply in replies.items():
+            if reply in (GUARDED, OVERDUE):
+                raise self._registers[seat.server].not_yet(seat.server, reply)
         if GONE in answers:
             raise panel.shortfall("too few Redis servers have the session until its next renewal")
         raise _Again  # a release or a grant is halfway through the servers
@@ -232,8 +244,8 @@ class RedlockBackend(Backend):
             lacking = [seat for seat, ids in held.items() if claim.id not in ids]
             if now() > stop or not claim.token or len(lacking) > self._spare:
                 continue
-            lacking = [seat for seat in lacking if seat.link and seat.link.guarded_until < now()]
-            panel.tell(lacking, self._proposal(claim, None), deadline)
+            lacking = [seat for seat in lacking if not self._registers[seat.server].is_guarded]
+            panel.tell(lacking, partial(self._proposal, claim, None), deadline)
             sealed = panel.tell(lacking, (*self._scripts.seal, address(claim), claim.id, claim.token), deadline)
             if any(claim.id in ids for ids in self._released):
                 panel.tell(lacking, self._removal(claim), deadline)
@@ -241,19 +253,27 @@ class RedlockBackend(Backend):
                 for seat in filter(sealed.get, sealed):
                     held[seat].add(claim.id)
 
-    def _proposal(self, claim: Claim, unless: str | None, guarded: str = "") -> Command:
-        return *self._scripts.claim, claim.session, address(claim), claim.id, claim.data, unless or "", guarded, "1"
+    def _proposal(self, claim: Claim, unless: str | None, server: Server) -> Command:
+        guard = self._registers[server].guard
+        return *self._scripts.claim, claim.session, address(claim), claim.id, claim.data, unless or "", guard, "1"
 
     def _removal(self, claim: Claim) -> Command:
         return *self._scripts.release, claim.session, address(claim), claim.id
 
     def _inspect(self, panel: Panel, deadline: float) -> None:
-        infos = {seat.server: parse_info(text) for seat, text in panel.ask(INFO, deadline).items()}
-        for server, info in infos.items():
-            self._safeguards.check_eviction(server, info)
-        runs = [info["run_id"] for info in infos.values()]
-        if len(set(runs)) < len(runs):
+        """A server that has become unfit loses its seat, and is refused when it is dialled again."""
+        for seat, text in panel.ask(INFO, deadline).items():
+            try:
+                self._safeguards.check(seat.server, "standalone", parse_info(text))
+            except LeaderlibError as error:
+                seat.drop(error)
+
+    def _survey(self, panel: Panel, evidence: Mapping[str, Evidence], deadline: float) -> list[Survey]:
+        replies = panel.ask(lambda server: self._registers[server].survey(evidence), deadline)
+        surveys = [self._registers[seat.server].report(reply) for seat, reply in replies.items()]
+        if len({survey.generation for survey in surveys}) < len(surveys):
             raise ConfigError("two hosts in the URL are the same Redis, which would vote twice: name each server once")
+        return surveys
 
     def _ask(self, command: Command, deadline: float) -> dict[Seat, Any]:
         with self._panel() as panel:
@@ -280,7 +300,7 @@ class RedlockBackend(Backend):
                 panel.close()
 
     def _admit(self, server: Server, deadline: float) -> Link:
-        return self._safeguards.admit(server, "standalone", self._scripts, self.ttl, 0, deadline)
+        return self._registers[server].connect(server, "standalone", deadline)
 
 
 def _fixed(server: Server, deadline: float) -> Server:

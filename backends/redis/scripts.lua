@@ -4,9 +4,17 @@
 -- the slot is being moved it makes the old node refuse the whole script, which would otherwise see half of the keys.
 local prefix, call = KEYS[1], redis.call
 
+-- A claim is stored twice. Its own key expires, and so may be evicted, or go when the clock steps. Its entry in the
+-- register, "<session> <record>", does not. The register is one key, so that it is kept whole or lost whole.
+local register = prefix .. 'register'
+
 -- A record is "<token> <data>". Its address is its key, or key/id if it is shared; so is its channel's name.
 local function parse(record)
   return string.match(record or '', '^(%d+) {"id":"([^"]*)"')
+end
+
+local function parse_entry(entry)
+  return string.match(entry or '', '^%S+ (%d+) {"id":"([^"]*)"')
 end
 
 local function peek(address)
@@ -15,6 +23,15 @@ end
 
 local function shared_key(address)
   return string.match(address, '^([^/]*/[^/]*)/')
+end
+
+local function microseconds()
+  local time = call('TIME')
+  return time[1] * 1000000 + time[2]
+end
+
+local function digits(number) -- Lua itself would print an exponent
+  return string.format('%d', number)
 end
 
 -- An ACL may forbid the channel, and a hint is not worth failing for.
@@ -34,18 +51,46 @@ local function index(key, id, ttl)
   if call('PTTL', ids) < tonumber(ttl) then call('PEXPIRE', ids, ttl) end
 end
 
+-- A session's field in the register is "<ttl> <longest lease> <stamp> <time of the stamp>".
+local function stamp(session, state)
+  local now = microseconds()
+  local number = digits(math.max(now, call('HGET', register, 'stamp') + 1))
+  state = string.match(state, '^%d+ %d+') .. ' ' .. number .. ' ' .. digits(now / 1000)
+  call('HSET', register, 'stamp', number, 'session:' .. session, state)
+  return number
+end
+
+-- The record at an address, given its key's value and its entry, and the ms for which it looks alive.
+-- The clock may have stepped, so a session that looks dead by it is only overdue. A survey decides.
+local function standing(address, value, entry)
+  local session, record = string.match(entry or '', '^(%S+) (.*)')
+  local state = session and call('HGET', register, 'session:' .. session)
+  if state and (not value or select(2, parse(value)) == select(2, parse(record))) then
+    local ttl, time = string.match(state, '^(%d+) %d+ %d+ (%d+)')
+    local silent = math.floor(microseconds() / 1000) - time
+    return record, ttl + SLACK - silent, silent < -SLACK or silent > ttl + SLACK
+  end
+  if value then return value, call('PTTL', prefix .. address) end
+end
+
 local function remove(address, id)
-  local token, holder = peek(address)
-  if holder ~= id then return end
+  local token, holder = parse_entry(call('HGET', register, address))
+  local found = holder == id and token
+  if found then call('HDEL', register, address) end
+  token, holder = peek(address)
+  if holder == id then
+    call('DEL', prefix .. address)
+    found = token
+  end
+  if not found then return end
   local key = shared_key(address)
-  call('DEL', prefix .. address)
   if key then call('SREM', prefix .. 'ids:' .. key, id) end
-  if token == '0' then return end -- announcing a withdrawn proposal would wake its own author, for ever
+  if found == '0' then return end -- announcing a withdrawn proposal would wake its own author, for ever
   announce(address)
   if key then announce(key) end
 end
 
---- open(session, ttl)
+--- open(session, ttl, longest lease) -> nil if there is no register
 -- A script that is refused halfway is not undone, so a missing right must show before anything is claimed.
 for _, command in ipairs(redis.acl_check_cmd and {
   {'GET', prefix}, {'GETRANGE', prefix, 0, 0}, {'SET', prefix, ''}, {'DEL', prefix}, {'MGET', prefix},
@@ -57,81 +102,109 @@ for _, command in ipairs(redis.acl_check_cmd and {
     return redis.error_reply('NOPERM this user may not run ' .. command[1])
   end
 end
-local session = prefix .. 'session:' .. ARGV[1]
-call('HSET', session, ':ttl', ARGV[2])
-return call('PEXPIRE', session, ARGV[2])
+local session, ttl, lease = ARGV[1], ARGV[2], ARGV[3]
+local ttls, longest = unpack(call('HMGET', register, 'ttls', 'longest'))
+if not ttls then return false end
+call('HSET', prefix .. 'session:' .. session, ':ttl', ttl)
+local number = stamp(session, ttl .. ' ' .. lease)
+if not string.find(ttls, ' ' .. ttl .. ':') then ttls = ttls .. ' ' .. ttl .. ':' .. number end
+call('HSET', register, 'ttls', ttls, 'longest', math.max(longest, lease))
+return 1
 
 --- renew(session, stray ids...) -> the ids that stand, or nil if the session is gone
 require_primary()
-local session = prefix .. 'session:' .. ARGV[1]
-local ttl = call('HGET', session, ':ttl')
-if not ttl then return false end
-for i = 2, #ARGV do call('HDEL', session, ARGV[i]) end
-call('PEXPIRE', session, ttl)
-local fields, standing = call('HGETALL', session), {}
+local session, claims = ARGV[1], prefix .. 'session:' .. ARGV[1]
+local state, ttl = call('HGET', register, 'session:' .. session), call('HGET', claims, ':ttl')
+if not (state and ttl) then return false end
+for i = 2, #ARGV do
+  local address = call('HGET', claims, ARGV[i])
+  if address then remove(address, ARGV[i]) end
+end
+stamp(session, state)
+local fields, kept = call('HGETALL', claims), {}
+
+-- A key that has gone is put back. One that another has taken, which only format 1 would, is lost.
+local function extend(address, id)
+  local entry = call('HGET', register, address)
+  if select(2, parse_entry(entry)) ~= id then return false end
+  if select(2, peek(address)) == id then
+    call('PEXPIRE', prefix .. address, ttl)
+  elseif not call('SET', prefix .. address, string.sub(entry, #session + 2), 'NX', 'PX', ttl) then
+    call('HDEL', register, address)
+    return false
+  end
+  local key = shared_key(address)
+  if key then index(key, id, ttl) end
+  return true
+end
+
 for i = 1, #fields, 2 do
-  local id, address = fields[i], fields[i + 1]
+  local id = fields[i]
   if id ~= ':ttl' then
-    if select(2, peek(address)) == id then
-      call('PEXPIRE', prefix .. address, ttl)
-      local key = shared_key(address)
-      if key then index(key, id, ttl) end
-      standing[#standing + 1] = id
-    else
-      call('HDEL', session, id)
-    end
+    if extend(fields[i + 1], id) then kept[#kept + 1] = id else call('HDEL', claims, id) end
   end
 end
-return table.concat(standing, ' ')
+return table.concat(kept, ' ')
 
 --- close(session)
-local session = prefix .. 'session:' .. ARGV[1]
-local fields = call('HGETALL', session)
-call('DEL', session)
+local claims = prefix .. 'session:' .. ARGV[1]
+local fields = call('HGETALL', claims)
+call('DEL', claims)
+call('HDEL', register, 'session:' .. ARGV[1])
 for i = 1, #fields, 2 do
   if fields[i] ~= ':ttl' then remove(fields[i + 1], fields[i]) end
 end
 
---- claim(session, address, id, data, unless, guarded, proposal) -> a token, {record, ms left}, nil, GONE or GUARDED
-local session, address, id = prefix .. 'session:' .. ARGV[1], ARGV[2], ARGV[3]
-local ttl = call('HGET', session, ':ttl')
-if not ttl then
+--- claim(session, address, id, data, unless, guard, proposal) -> a token, {record, ms left}, nil, or a code
+local session, address, id, proposal = ARGV[1], ARGV[2], ARGV[3], ARGV[7]
+local state, entry, age = unpack(call('HMGET', register, 'session:' .. session, address, 'age'))
+if not state then
   require_primary()
-  return -1
+  return GONE
 end
-local name, key, counter = prefix .. address, shared_key(address), prefix .. 'token'
-local record, reserved, last = unpack(call('MGET', name, prefix .. ARGV[5], counter))
-if record then
-  require_primary()
-  if select(2, parse(record)) == id then
-    call('PEXPIRE', name, ttl)
-    call('HSET', session, id, address)
+local name, key, counter, ttl = prefix .. address, shared_key(address), prefix .. 'token', string.match(state, '^%d+')
+local value, reserved, last = unpack(call('MGET', name, prefix .. ARGV[5], counter))
+-- Redlock's last renewal may have missed this server.
+if proposal then stamp(session, state) end
+if value or entry then
+  local record, left, overdue = standing(address, value, entry)
+  if record then
+    require_primary()
+    if select(2, parse(record)) == id then
+      call('SET', name, record, 'PX', ttl)
+    elseif overdue then
+      return OVERDUE
+    end
+    return {record, left}
   end
-  return {record, call('PTTL', name)}
 end
 if reserved then
   require_primary()
   return false
 end
-if ARGV[6] == '1' and not key then return -2 end
+if not key and tonumber(age) < tonumber(ARGV[6]) then
+  require_primary()
+  return GUARDED
+end
 -- The clock keeps tokens rising when the counter is lost, and the counter when the clock goes back.
-local time = call('TIME')
-local token = math.max(time[1] * 1000000 + time[2], (last or 0) + 1)
-local digits = string.format('%d', token) -- Lua itself would print an exponent
-call('SET', counter, digits)
-call('SET', name, (ARGV[7] and '0' or digits) .. ' ' .. ARGV[4], 'NX', 'PX', ttl)
-call('HSET', session, id, address)
+local token = math.max(microseconds(), (last or 0) + 1)
+local record = (proposal and '0' or digits(token)) .. ' ' .. ARGV[4]
+call('SET', counter, digits(token))
+call('SET', name, record, 'NX', 'PX', ttl)
+call('HSET', register, address, session .. ' ' .. record)
+call('HSET', prefix .. 'session:' .. session, id, address)
 if key then index(key, id, ttl) end
-if not ARGV[7] then announce(key or address) end
+if not proposal then announce(key or address) end
 return token
 
 --- seal(address, id, token) -> whether the proposal stood, and so has become a record with this token
 local address, counter = ARGV[1], prefix .. 'token'
 if tonumber(call('GET', counter) or 0) < tonumber(ARGV[3]) then call('SET', counter, ARGV[3]) end
-local record = call('GET', prefix .. address)
-local token, holder = parse(record)
-if holder ~= ARGV[2] then return 0 end
-call('SET', prefix .. address, ARGV[3] .. string.sub(record, #token + 1), 'KEEPTTL')
+local entry = call('HGET', register, address)
+if select(2, parse_entry(entry)) ~= ARGV[2] then return 0 end
+local session, data = string.match(entry, '^(%S+) %d+ (.*)')
+call('HSET', register, address, session .. ' ' .. ARGV[3] .. ' ' .. data)
+if select(2, peek(address)) == ARGV[2] then call('SET', prefix .. address, ARGV[3] .. ' ' .. data, 'KEEPTTL') end
 announce(shared_key(address) or address)
 return 1
 
@@ -142,14 +215,14 @@ remove(ARGV[2], ARGV[3])
 --- read(key, last byte) -> {{record, ms left}, ...}
 require_primary()
 local key, found = ARGV[1], {}
-local function collect(name)
-  local left = call('PTTL', name)
-  if left ~= -2 then found[#found + 1] = {call('GETRANGE', name, 0, ARGV[2]), left} end
-  return left ~= -2
+local function collect(address)
+  local record, left, overdue = standing(address, call('GET', prefix .. address), call('HGET', register, address))
+  if record and not overdue then found[#found + 1] = {string.sub(record, 1, ARGV[2]), left} end
+  return record
 end
-collect(prefix .. key)
+collect(key)
 for _, id in ipairs(call('SMEMBERS', prefix .. 'ids:' .. key)) do
-  if not collect(prefix .. key .. '/' .. id) then call('SREM', prefix .. 'ids:' .. key, id) end
+  if not collect(key .. '/' .. id) then call('SREM', prefix .. 'ids:' .. key, id) end
 end
 return found
 
@@ -159,14 +232,15 @@ return call('HMGET', prefix .. 'value:' .. ARGV[1], 'token', 'sequence', 'value'
 
 --- store(key, id, sequence, value, token) -> whether it is stored. With a token, it copies a value that already was.
 require_primary()
-local name, token, holder = prefix .. 'value:' .. ARGV[1], peek(ARGV[1])
+local key, name = ARGV[1], prefix .. 'value:' .. ARGV[1]
+local token, holder = parse((standing(key, call('GET', prefix .. key), call('HGET', register, key))))
 if ARGV[5] then token = ARGV[5] elseif holder ~= ARGV[2] then return 0 end
 local old = call('HMGET', name, 'token', 'sequence')
 if tonumber(old[1] or 0) > tonumber(token) then return 0 end
 -- A request that timed out may arrive after its successor.
 if old[1] == token and tonumber(old[2]) > tonumber(ARGV[3]) then return 1 end
 call('HSET', name, 'token', token, 'sequence', ARGV[3], 'value', ARGV[4])
-announce(ARGV[1])
+announce(key)
 return 1
 
 --- scan(kind, cursor) -> {cursor, names}
@@ -178,11 +252,88 @@ return call('SCAN', ARGV[2], 'MATCH', prefix .. '*' .. ARGV[1] .. '/*', 'COUNT',
 require_primary()
 call('SET', prefix .. 'probe', '', 'PX', 1000)
 
---- epoch(replication id) -> the ms since this script first saw that id
+--- survey(new generation, doubted generation, highest token seen, evidence...) -> see Register.report
 require_primary()
-local time = call('TIME')
-local now = time[1] * 1000 + math.floor(time[2] / 1000)
-local id, since = string.match(call('GET', prefix .. 'epoch') or '', '^(%x+) (%d+)$')
-if id == ARGV[1] and now >= tonumber(since) then return now - since end
-call('SET', prefix .. 'epoch', string.format('%s %d', ARGV[1], now))
-return 0
+
+-- Asked here, INFO is that of the server which has the data, whatever a proxy in front of it says.
+local function info(section)
+  local text = redis.pcall('INFO', section)
+  return type(text) == 'string' and text or ''
+end
+
+local function field(text, name)
+  return string.match(text, '\n' .. name .. ':([^\r]*)')
+end
+
+local server = info('server')
+local run, promotion = field(server, 'run_id'), field(info('replication'), 'master_replid2')
+local history = run and promotion and run .. ' ' .. promotion or ''
+
+-- The ms for which this server can prove that it has lost no register.
+local function intact_for()
+  local commands, policy = info('commandstats'), field(info('memory'), 'maxmemory_policy')
+  if history == '' or string.find(promotion, '[^0]') or not (policy and string.find(commands, 'cmdstat_')) then
+    return 0
+  end
+  if string.find(policy, '^allkeys') and field(info('stats'), 'evicted_keys') ~= '0' then return 0 end
+  -- Redis 6.2 does not say which subcommand of CONFIG it was.
+  for _, command in ipairs({'flush', 'swapdb', 'config|resetstat', 'config:'}) do
+    if string.find(commands, 'cmdstat_' .. command, 1, true) then return 0 end
+  end
+  return math.max((field(server, 'uptime_in_seconds') or 0) - 1, 0) * 1000 -- a difference of two whole seconds
+end
+
+local highest, counter = tonumber(ARGV[3]), tonumber(call('GET', prefix .. 'token') or 0)
+local generation, recorded = unpack(call('HMGET', register, 'generation', 'history'))
+if not generation then
+  local age = highest == 0 and intact_for() or 0 -- a caller that has been here before knows that this is a loss
+  call('HSET', register, 'generation', ARGV[1], 'history', history, 'age', digits(age))
+  call('HSET', register, 'stamp', 0, 'ttls', '', 'longest', 0)
+elseif generation == ARGV[2] or (history ~= '' and history ~= recorded) then -- this may be an older copy
+  call('HSET', register, 'generation', ARGV[1], 'history', history, 'age', 0)
+end
+-- If the counter is lost while the clock is behind it, go past what may have been granted since the caller looked.
+if counter < highest and microseconds() < highest then
+  counter = highest + 1000000
+  call('SET', prefix .. 'token', digits(counter))
+end
+
+-- `ttls` gives, for each TTL, a stamp that none of its sessions is below. So the whole register is read only when
+-- one of them may have expired: about once a TTL, however many processes survey it.
+local function sweep(expired)
+  local fields, live, lowest, longest = call('HGETALL', register), {}, {}, 0
+  for i = 1, #fields, 2 do
+    local session = string.match(fields[i], '^session:(.*)')
+    if session then
+      local ttl, lease, number = string.match(fields[i + 1], '^(%d+) (%d+) (%d+)')
+      if tonumber(number) <= (expired[ttl] or -1) then
+        call('HDEL', register, fields[i])
+        call('DEL', prefix .. fields[i])
+      else
+        live[session], lowest[ttl], longest = true, math.min(lowest[ttl] or number, number), math.max(longest, lease)
+      end
+    end
+  end
+  for i = 1, #fields, 2 do
+    if string.find(fields[i], '/') and not live[string.match(fields[i + 1], '^%S+')] then
+      remove(fields[i], select(2, parse_entry(fields[i + 1])))
+    end
+  end
+  local ttls = ''
+  for ttl, number in pairs(lowest) do ttls = ttls .. ' ' .. ttl .. ':' .. digits(number) end
+  call('HSET', register, 'ttls', ttls, 'longest', longest)
+end
+
+local age, ttls
+generation, age, ttls = unpack(call('HMGET', register, 'generation', 'age', 'ttls'))
+for i = 4, #ARGV do -- "<generation> <age> <ttl>:<stamp> ..."
+  local subject, witnessed = string.match(ARGV[i], '^(%S+) (%d+)')
+  if subject == generation then
+    if tonumber(age) < math.min(witnessed, LONGEST_GUARD) then call('HSET', register, 'age', witnessed) end
+    local expired, due = {}, false
+    for ttl, number in string.gmatch(ARGV[i], '(%d+):(%d+)') do expired[ttl] = tonumber(number) end
+    for ttl, lowest in string.gmatch(ttls, '(%d+):(%d+)') do due = due or tonumber(lowest) <= (expired[ttl] or -1) end
+    if due then sweep(expired) end
+  end
+end
+return {counter, unpack(call('HMGET', register, 'generation', 'history', 'age', 'stamp', 'ttls', 'longest'))}

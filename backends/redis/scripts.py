@@ -6,22 +6,51 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from hashlib import sha1
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
-from leaderlib.contract import Claim, Record, claim_id
+from leaderlib.contract import WITNESS_SLACK, Claim, Record, claim_id
 
 Command = tuple[str | int, ...]
 
-GONE, GUARDED = -1, -2
-WHOLE, HEAD = -1, 139
+GONE, GUARDED, OVERDUE = -1, -2, -3
+"""Why a claim was neither won nor lost: no session, the restart guard, or a holder that only looks dead."""
+WHOLE, HEAD = -1, 140
 """The last byte of a record to read: all of it, or enough for its token and id."""
+LONGEST_GUARD = 86_400
 
+_CONSTANTS = {
+    "GONE": GONE,
+    "GUARDED": GUARDED,
+    "OVERDUE": OVERDUE,
+    "SLACK": round(WITNESS_SLACK * 1000),
+    "LONGEST_GUARD": LONGEST_GUARD * 1000,
+}
+_declarations = "".join(f"local {name} = {value}\n" for name, value in _CONSTANTS.items())
 _preamble, *_sections = re.split(r"(?m)^--- (\w+).*", Path(__file__).with_suffix(".lua").read_text())
-_SOURCES = {
-    name: re.sub(r"(?m)^ +|-- .*", "", _preamble + body)  # each new connection sends them
+
+
+class Script(NamedTuple):
+    load: Command
+    run: Command
+    """To be followed by the keys and the arguments."""
+
+    @classmethod
+    def of(cls, source: str, keys: int) -> Self:
+        digest = sha1(source.encode(), usedforsecurity=False).hexdigest()
+        return cls(("SCRIPT", "LOAD", source), ("EVALSHA", digest, str(keys)))
+
+
+_SCRIPTS = {  # without their comments, since each new connection sends them
+    name: Script.of(re.sub(r"(?m)^ +|-- .*", "", _declarations + _preamble + body), keys=1)
     for name, body in zip(_sections[::2], _sections[1::2], strict=True)
 }
-LOAD: list[Command] = [("SCRIPT", "LOAD", source) for source in _SOURCES.values()]
+LOAD_SURVEY = _SCRIPTS["survey"].load
+LOAD = [script.load for name, script in _SCRIPTS.items() if name != "survey"]
+
+
+def marker(generation: str) -> Script:
+    """A script that does nothing, and whose presence in the server's cache says something."""
+    return Script.of(f"return '{generation}'", keys=0)
 
 
 class Scripts:
@@ -40,10 +69,10 @@ class Scripts:
         self.store = self._command("store")
         self.scan = self._command("scan")
         self.probe = self._command("probe")
-        self.epoch = self._command("epoch")
+        self.survey = self._command("survey")
 
     def _command(self, name: str) -> Command:
-        return "EVALSHA", sha1(_SOURCES[name].encode(), usedforsecurity=False).hexdigest(), "1", self.prefix
+        return *_SCRIPTS[name].run, self.prefix
 
     def keys(self, kind: str, run: Callable[[Command], Any]) -> set[str]:
         """Scan one server for the keys of a kind."""
@@ -72,7 +101,7 @@ class Strays:
     """Finds the claims that a server lists for a session although they were released.
 
     A restart from an old file or a failover brings them back, and renewals would keep them for ever. A claim that
-    is merely new is unknown to one renewal at most. One that is unknown to the next as well is left to expire.
+    is merely new is unknown to one renewal at most. One that is unknown to the next as well is removed.
     """
 
     def __init__(self) -> None:

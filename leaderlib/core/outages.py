@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 
 from leaderlib.clock import now
-from leaderlib.contract import NotYet, Refused, SessionGone
+from leaderlib.contract import NotYet, Refused, RefusedForNow, SessionGone
 from leaderlib.errors import ConfigError, Unavailable
 from leaderlib.events import Event
 
@@ -16,10 +16,6 @@ ANSWERS = (SessionGone, NotYet)
 
 _BLIP = 0.2
 _REMINDER = 60.0
-
-
-class RefusedForNow(ConfigError, Unavailable):
-    """A refusal from a service that has served us before. It is retried like an outage, and either handler fits it."""
 
 
 class Outages:
@@ -45,7 +41,7 @@ class Outages:
 
     def failed(self, error: Exception, *, tireless: bool = False) -> Unavailable | ConfigError:
         """Note what a backend raised, and return the error to raise for it: an Unavailable if it is to be retried."""
-        if isinstance(error, Unavailable):
+        if isinstance(error, Unavailable) and not isinstance(error, ConfigError):
             self._note_outage(error)
             return error
         refusal = error if isinstance(error, ConfigError) else _unexpected(error)

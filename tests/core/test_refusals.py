@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import pickle
+from functools import partial
 
 import pytest
 
@@ -17,16 +18,18 @@ ANSWERS = [leaderlib.ConfigError("the password is wrong: mend it"), KeyError("s3
 @contextlib.contextmanager
 def answering(coordinator, error, requests=REQUESTS):
     """Yields the list of requests that have failed."""
-    failed = []
+    failed, backend, over = [], coordinator._engine().backend, False
 
-    def fail(*arguments):
+    def fail(request, *arguments):
+        if over:
+            return request(*arguments)
         failed.append(arguments)
         raise error
 
-    with pytest.MonkeyPatch.context() as patch:
-        for request in requests:
-            patch.setattr(coordinator._engine().backend, request, fail)
-        yield failed
+    for name in requests:
+        setattr(backend, name, partial(fail, getattr(backend, name)))
+    yield failed
+    over = True
 
 
 @pytest.mark.parametrize("error", ANSWERS, ids=repr)

@@ -1,0 +1,130 @@
+"""One server's register of sessions and claims, which is how Redis is kept from forgetting a holder.
+
+Eviction and a step of the clock leave the register alone. A flush, a restart or a promotion starts a new generation of
+it, which grants nothing until it has been witnessed for as long as any forgotten lease may last: the restart guard.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from leaderlib.contract import Evidence, Finding, NotYet, Survey
+from leaderlib.errors import Unavailable
+
+from .link import Link, Server
+from .safeguards import INFO, Safeguards, parse_info
+from .scripts import GUARDED, LOAD, LOAD_SURVEY, Command, Scripts, marker
+
+log = logging.getLogger("leaderlib")
+
+_ASK_AGAIN = 0.1
+
+
+class Register:
+    """What this process knows of it. That outlasts a loss of the data, and is then evidence of the loss."""
+
+    def __init__(self, scripts: Scripts, safeguards: Safeguards, ttl: float) -> None:
+        self._scripts = scripts
+        self._safeguards = safeguards
+        self._restart_guard = safeguards.restart_guard
+        self._ttl = ttl
+        self._highest_token = 0
+        self._longest_lease = 0.0
+        self._age = 0.0
+        self._sees_restarts = True
+        self.guard = "0"
+        """The age in ms that a generation needs before it grants anything to this process."""
+
+    @property
+    def is_guarded(self) -> bool:
+        return self._age * 1000 < int(self.guard)
+
+    def connect(self, server: Server, mode: str, deadline: float) -> Link:
+        """A new link to a primary. No connection outlives a restart, so this is the place to look for one."""
+        link, [info] = server.connect([INFO], deadline)
+        try:
+            self._safeguards.check(server, mode, parse_info(info))
+            self._admit(link, deadline)
+        except BaseException:
+            link.close()
+            raise
+        return link
+
+    def _admit(self, link: Link, deadline: float) -> None:
+        # A proxy may keep its clients' connections through a restart. Their scripts are gone then, and are loaded
+        # again only after the register has learned of it.
+        survey = self.report(link.ask([LOAD_SURVEY, self.survey({})], deadline)[1])
+        if not self._sees_restarts and not _is_marked(link, survey.generation, deadline):
+            survey = self.report(link.call(self.survey({}, doubted=survey.generation), deadline))
+            link.call(marker(survey.generation).load, deadline)
+        link.ask(LOAD, deadline)
+
+    def open(self, session: str) -> Command:
+        lease = min(self._ttl, self._safeguards.recovery)
+        return *self._scripts.open, session, math.ceil(self._ttl * 1000), math.ceil(lease * 1000)
+
+    def survey(self, evidence: Mapping[str, Evidence], doubted: str = "") -> Command:
+        statements = (
+            " ".join([name, str(int(age * 1000)), *(f"{round(ttl * 1000)}:{stamp}" for ttl, stamp in expired.items())])
+            for name, (age, expired) in evidence.items()
+        )
+        return *self._scripts.survey, os.urandom(8).hex(), doubted, self._highest_token, *statements
+
+    def report(self, reply: Any) -> Survey:
+        """Take in the reply to a `survey`."""
+        token, generation, history, age, stamp, ttls, longest = reply
+        self._highest_token = max(self._highest_token, token, 1)
+        self._longest_lease = max(self._longest_lease, int(longest) / 1000)
+        self._age = int(age) / 1000
+        self._sees_restarts = bool(history)
+        if self._restart_guard:
+            # The TTL counts too, since a release that stores format 1 does not shorten its leases to the guard.
+            self.guard = str(math.ceil(max(self._restart_guard, self._ttl, self._longest_lease) * 1000))
+        return Survey(generation, self._age, int(stamp), [int(each.split(":")[0]) / 1000 for each in ttls.split()])
+
+    def not_yet(self, server: Server, code: int) -> NotYet:
+        if code != GUARDED:
+            return NotYet("its holder looks dead, but has to be seen silent for its TTL", _ASK_AGAIN)
+        reason = f"{server} has just started, been promoted or been flushed, and may have forgotten a holder"
+        reason += " (in development, add ?restart_guard=false)"
+        return NotYet(reason, max(int(self.guard) / 1000 - self._age, _ASK_AGAIN))
+
+    def guard_finding(self) -> Finding:
+        guard, longest = self._restart_guard, self._longest_lease
+        if not guard:
+            return Finding("restart guard", "off", "remove restart_guard=false, except in development")
+        cure = f"give every process ?restart_guard={max(self._ttl, longest):g}"
+        if longest > guard:
+            return Finding("restart guard", f"{guard:g} s here, but another process has leases of {longest:g} s", cure)
+        if self._ttl > guard:
+            return Finding("restart guard", f"{guard:g} s, so a lease lasts as if the TTL were that", cure)
+        left = int(self.guard) / 1000 - self._age
+        return Finding("restart guard", f"grants nothing for another {left:.0f} s" if self.is_guarded else "on")
+
+    def findings(self) -> list[Finding]:
+        if self._sees_restarts:
+            return [self.guard_finding()]
+        cure = "let scripts run INFO; until then a restart is noticed only if the server forgets its scripts"
+        return [self.guard_finding(), Finding("restarts", "the server hides its run_id", cure)]
+
+    def warn(self, warned: set[str]) -> None:
+        """Of a guard that is too short, unless that is among the warnings already given."""
+        _, result, cure = self.guard_finding()
+        if self._restart_guard and cure and result not in warned:
+            warned.add(result)
+            log.warning("Redis's restart guard is %s: %s", result, cure)
+
+
+def _is_marked(link: Link, generation: str, deadline: float) -> bool:
+    """Whether the server has run without a break since the generation began: a restart empties its script cache."""
+    try:
+        link.call(marker(generation).run, deadline)
+    except Unavailable as error:
+        if "NOSCRIPT" not in str(error):
+            raise
+        return False
+    return True
