@@ -17,6 +17,8 @@ from tests.waiting import until
 
 pytestmark = pytest.mark.xdist_group("redis-own")
 
+REGISTER_FIELDS = {"generation", "history", "age", "stamp", "ttls", "longest"}
+
 
 @pytest.fixture
 def server():
@@ -45,8 +47,8 @@ def test_the_stored_layout_is_the_documented_one(client, node):
     lock, entry = client.take("lock/a%2Fb"), client.take("queue/q", shared=True)
     client.backend.store(lock, "history", soon())
     session = f"{{app}}:session:{client.session}"
-    expiring = {"{app}:lock/a%2Fb", f"{{app}}:queue/q/{entry.id}", "{app}:ids:queue/q", session}
-    assert set(node.client.keys()) == expiring | {"{app}:token", "{app}:value:lock/a%2Fb"}
+    expiring = {"{app}:lock/a%2Fb", f"{{app}}:queue/q/{entry.id}", "{app}:ids:queue/q"}
+    assert set(node.client.keys()) == expiring | {"{app}:token", "{app}:value:lock/a%2Fb", "{app}:register", session}
     assert {key for key in node.client.scan_iter() if 0 < node.client.pttl(key) <= 20_000} == expiring
     assert node.client.get("{app}:lock/a%2Fb") == f"{lock.token} {lock.data}"
     assert node.client.get("{app}:token") == str(entry.token)
@@ -54,16 +56,22 @@ def test_the_stored_layout_is_the_documented_one(client, node):
     assert node.client.hgetall(session) == {":ttl": "20000", lock.id: lock.key, entry.id: f"queue/q/{entry.id}"}
     stored = {"token": str(lock.token), "sequence": "1", "value": "history"}
     assert node.client.hgetall("{app}:value:lock/a%2Fb") == stored
+    register = node.client.hgetall("{app}:register")
+    assert register.pop(lock.key) == f"{client.session} {lock.token} {lock.data}"
+    assert register.pop(f"queue/q/{entry.id}") == f"{client.session} {entry.token} {entry.data}"
+    assert register.pop(f"session:{client.session}").startswith(f"20000 20000 {register['stamp']} ")
+    assert set(register) == REGISTER_FIELDS
 
 
-def test_many_names_leave_only_the_counter(server, node, connect_to):
+def test_many_names_leave_only_the_counter_and_an_empty_register(server, node, connect_to):
     coordinator = connect_to(server.url, namespace="app")
     for number in range(2000):
         with coordinator.lock(f"name{number}"):
             pass
     assert [node.client.hlen(key) for key in node.client.keys("*session*")] == [1]
     coordinator.close()
-    until(lambda: node.client.keys() == ["{app}:token"])
+    until(lambda: sorted(node.client.keys()) == ["{app}:register", "{app}:token"])
+    assert set(node.client.hkeys("{app}:register")) == REGISTER_FIELDS
     until(lambda: len(node.client.client_list()) == 1)
 
 
@@ -74,8 +82,7 @@ def test_tokens_rise_exactly_when_the_clock_is_behind_the_counter(client, node):
 
 
 def test_a_lost_claim_says_when_the_holder_expires(client, node):
-    client.take("lock/x")
-    node.client.pexpire("{app}:lock/x", 9000)
+    node.client.set("{app}:lock/x", '7 {"id":"other"}', px=9000)
     assert 0 < client.claim(client.new("lock/x")).expires_in <= 9.001
 
 
@@ -85,10 +92,22 @@ def test_a_value_that_leaderlib_did_not_write_holds_the_name(server, node, conne
         pass
 
 
-def test_a_holder_learns_that_an_operator_deleted_its_record(server, node, connect_to):
+def test_a_key_that_is_deleted_frees_nothing_and_comes_back(server, node, connect_to):
+    lease = connect_to(server.url, namespace="app", ttl=10).elector("x").acquire()
+    record = node.client.getdel("{app}:lock/x")
+    rival = connect_to(server.url, namespace="app").elector("x")
+    assert rival.try_acquire() is None
+    assert rival.leader().token == lease.token
+    until(lambda: node.client.get("{app}:lock/x") == record)
+    assert lease.valid
+
+
+def test_a_holder_learns_that_another_has_taken_its_key(server, node, connect_to):
     lease = connect_to(server.url, namespace="app", ttl=3).elector("x").acquire()
-    assert node.client.delete("{app}:lock/x")
+    node.client.set("{app}:lock/x", '7 {"id":"other"}')
     assert lease.wait_for_stop(10)
+    lease.release()
+    assert node.client.get("{app}:lock/x") == '7 {"id":"other"}'
 
 
 def test_flushed_scripts_are_loaded_again(server, node, connect_to):
@@ -180,22 +199,28 @@ def test_a_server_that_is_loading_is_waited_for(server, node, connect_to):
         assert node.client.exists("key99")
 
 
-@pytest.mark.parametrize("policy", ["allkeys-lru", "volatile-ttl"])
-def test_an_evicting_server_is_refused_unless_allowed(server, node, connect_to, policy):
-    node.client.config_set("maxmemory-policy", policy)
+def test_a_server_that_evicts_any_key_is_refused_unless_allowed(server, node, connect_to):
+    node.client.config_set("maxmemory-policy", "allkeys-lru")
     assert connect_to(server.url).elector("no limit").try_acquire()
     node.client.config_set("maxmemory", "1gb")
-    with pytest.raises(ConfigError, match=f"{policy}.*noeviction"):
+    with pytest.raises(ConfigError, match=r"allkeys-lru.*noeviction"):
         connect_to(server.url).elector("x").try_acquire()
     assert connect_to(f"{server.url}&allow_eviction=true").elector("x").try_acquire()
-    assert set(problems(server.url)) == {"eviction", "restart guard"}
+    assert set(problems(f"{server.url}&allow_eviction=true")) == {"eviction", "restart guard"}
 
 
-def test_eviction_that_is_turned_on_later_ends_the_lease(server, node, connect_to, caplog):
-    lease = connect_to(server.url, ttl=3).elector("x").acquire()
+def test_a_server_that_has_become_unsafe_grants_nothing_and_ends_no_campaign(server, node, connect_to, caplog):
+    coordinator = connect_to(server.url, ttl=3, connect_timeout=1)
+    elector = coordinator.elector("x")
+    elector.start()
+    until(lambda: elector.is_leader)
     node.client.config_set("maxmemory", "1gb", "maxmemory-policy", "allkeys-lru")
-    assert lease.wait_for_stop(10)
     until(lambda: "noeviction" in caplog.text)
+    with pytest.raises(ConfigError, match="noeviction"):
+        coordinator.elector("y").try_acquire()
+    until(lambda: not elector.is_leader)
+    node.client.config_set("maxmemory-policy", "noeviction")
+    until(lambda: elector.is_leader)
 
 
 def test_a_full_server_grants_nothing_but_renews_and_releases(client, node):

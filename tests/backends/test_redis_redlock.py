@@ -8,13 +8,14 @@ import pytest
 
 from leaderlib import ConfigError, Unavailable
 from leaderlib.clock import now
+from leaderlib.contract import Evidence
 from tests.conformance.test_contract import Client, soon
 from tests.servers.redis import UNGUARDED, Redlock
 from tests.waiting import until
 
 pytestmark = pytest.mark.xdist_group("redlock-own")
 
-LOCK = "{app}:lock/x"
+LOCK, REGISTER = "{app}:lock/x", "{app}:register"
 
 
 @pytest.fixture
@@ -77,11 +78,19 @@ def test_tokens_rise_when_the_server_with_the_fastest_clock_leaves(servers, clie
     first = a.take("lock/x")
     assert first.token > ahead
     servers.nodes[2].restart()
-    renew_until(b, [], servers.nodes[2].client.keys)
+    renew_until(b, [], lambda: servers.nodes[2].client.exists(f"{{app}}:session:{b.session}"))
     servers.nodes[0].daemon.kill()
     assert b.backend.read("lock/x", soon())[0].token == b.claim(b.new("lock/x")).token == first.token
     b.backend.release(first, soon())
     assert b.take("lock/x").token > first.token
+
+
+def test_a_claim_renews_its_session_on_a_server_that_the_last_renewal_missed(servers, client):
+    a = client()
+    before = a.backend.survey({}, soon())
+    held = a.take("lock/x")
+    a.backend.survey({each.generation: Evidence(0, {20: each.stamp}) for each in before}, soon())
+    assert a.ids("lock/x") == [held.id]
 
 
 def test_a_leftover_on_one_server_is_no_holder(servers, client):
@@ -135,6 +144,7 @@ def test_a_repair_does_not_bring_back_a_claim_that_is_being_released(servers, cl
     a.backend.release(held, soon())
     for node in servers.nodes[1:]:  # as a renewal sees a release that has reached one server so far
         node.client.set(LOCK, record)
+        node.client.hset(REGISTER, held.key, f"{a.session} {record}")
         node.client.hset(f"{{app}}:session:{a.session}", held.id, held.key)
     a.backend.renew(a.session, [held], soon())
     assert not servers.nodes[0].client.exists(LOCK)
@@ -145,6 +155,7 @@ def test_a_claim_on_a_minority_is_lost_and_stores_nothing(servers, client):
     held = a.take("lock/x")
     for node in servers.nodes[1:]:
         node.client.delete(LOCK)
+        node.client.hdel(REGISTER, held.key)
     assert not a.backend.store(held, "late", soon())
     assert a.backend.load("lock/x", soon()) is None
     assert held.id not in a.backend.renew(a.session, [held], soon())

@@ -1,12 +1,18 @@
 """A primary with replicas: by `min_replicas`, under Sentinel, and in a Cluster."""
 
+import contextlib
 import signal
+from functools import partial
 
 import pytest
+import redis
 
 from leaderlib import ConfigError, Unavailable
+from leaderlib.backends.redis import RedisBackend
 from leaderlib.clock import now
+from tests.backends.probes import outlives
 from tests.conformance.test_contract import Client, soon
+from tests.servers.base import free_port
 from tests.servers.redis import UNGUARDED, Cluster, NewestRedis, Redis, Sentinel
 from tests.waiting import until
 
@@ -25,6 +31,11 @@ def cut_off(node):
     """From replicas and Sentinels, which log in as the default user, but not from the user `app`."""
     node.client.execute_command("ACL", "SETUSER", "default", "off")
     node.client.client_kill_filter(user="default", skipme=True)
+
+
+def patiently(call, *arguments):
+    with contextlib.suppress(Unavailable):
+        return call(*arguments)
 
 
 def add_user(nodes):
@@ -99,6 +110,45 @@ def test_losing_the_primary_under_sentinel_gives_no_overlap_and_no_falling_token
         assert servers.primary() is not primary
 
 
+def test_a_client_from_master_for_is_as_safe_as_a_sentinel_url(connect_to):
+    with QuickSentinel() as servers:
+        add_user(servers.nodes)
+        sentinel = redis.Sentinel([(each.host, each.port) for each in servers.sentinels])
+
+        def connect():
+            client = sentinel.master_for("main", username="app", password="secret")
+            return connect_to(RedisBackend(client, restart_guard=3), ttl=3)
+
+        lease = connect().elector("x").acquire()
+        primary = servers.primary()
+        cut_off(primary)
+        until(lambda: servers.primary() is not primary, 60)
+        successor = until(lambda: patiently(connect().elector("x").acquire, 20), 90)
+        assert not lease.valid
+        assert successor.token > lease.token
+        with pytest.raises(ConfigError, match="master_for"):
+            RedisBackend(sentinel.slave_for("main"))
+
+
+def test_replicas_that_came_back_at_new_addresses_do_not_count_twice_nor_allow_two_primaries(connect_to):
+    with Sentinel() as servers:
+        primary = servers.nodes[0]
+        for each in servers.sentinels:  # as it is after three pods have been replaced
+            each.daemon.kill()
+            with (each.folder / "redis.conf").open("a") as config:
+                config.writelines(f"sentinel known-replica main 127.0.0.1 {free_port()}\n" for _ in range(3))
+            each.restart()
+            assert each.client.sentinel_master("main")["num-slaves"] == 5
+        lease = connect_to(servers.url, ttl=5).elector("x").acquire()
+        servers.sentinels[0].daemon.kill()
+        outlives(lease)
+
+        # The holder is left with the primary, its replicas and one Sentinel. The other two may have chosen another.
+        servers.sentinels[1].daemon.kill()
+        assert lease.wait_for_stop(20)
+        assert primary.client.info()["connected_slaves"] == 2
+
+
 def test_sentinel_needs_one_of_two_replicas_however_long_they_are_down(connect_to):
     with QuickSentinel() as servers:
         primary, *replicas = servers.nodes
@@ -117,13 +167,14 @@ def test_sentinel_needs_one_of_two_replicas_however_long_they_are_down(connect_t
         assert until(lambda: connect_to(servers.url, connect_timeout=10).elector("y").try_acquire())
 
 
-def test_five_copies_need_two_replicas_and_sentinels_have_their_own_login(connect_to):
+def test_five_copies_need_two_replicas_if_the_sentinels_cannot_vote_and_sentinels_have_their_own_login(connect_to):
     with Redis() as server:
         primary = server.nodes[0]
         replicas = [server.node(f"replicaof {primary.host} {primary.port}") for _ in range(4)]
         primary.wait_for_replicas(4)
         sentinel = server.node(
             f"sentinel monitor main {primary.host} {primary.port} 2",
+            f"sentinel known-sentinel main 127.0.0.1 {free_port()} {'a' * 40}",
             "requirepass admin",
             "user app on >secret +sentinel|master +sentinel|get-master-addr-by-name",
             sentinel=True,
@@ -140,7 +191,7 @@ def test_five_copies_need_two_replicas_and_sentinels_have_their_own_login(connec
         assert connect_to(url).elector("x").try_acquire()
         assert "db2" in primary.client.info("keyspace")
         replicas[2].daemon.kill()
-        with pytest.raises(Unavailable, match="1 of 2 acknowledged"):
+        with pytest.raises(Unavailable, match=r"1 of 2 acknowledged.*three or more Sentinels"):
             Client(url, "app")
 
 
@@ -166,6 +217,21 @@ def test_a_lease_and_its_waiter_follow_their_slot(connect_to, namespace):
         holder.resign()
         until(lambda: standby.is_leader)
         assert standby.leader().token > lease.token
+
+
+def test_a_clusters_dead_replicas_stop_counting(connect_to):
+    with QuickCluster() as cluster:
+        primary, bus = cluster.nodes[0], cluster.nodes[0].client.config_get("cluster-port")["cluster-port"]
+        for _ in range(3):
+            node = cluster.node("cluster-enabled yes", f"cluster-port {free_port()}")
+            node.client.execute_command("CLUSTER", "MEET", primary.host, primary.port, bus)
+            until(lambda node=node: cluster.ids[primary] in node.client.execute_command("CLUSTER", "NODES"), 60)
+            node.client.execute_command("CLUSTER", "REPLICATE", cluster.ids[primary])
+        views = [partial(node.client.execute_command, "CLUSTER", "NODES") for node in cluster.nodes[:3]]
+        until(lambda: all(view().count(f"slave {cluster.ids[primary]}") == 5 for view in views), 60)
+        for daemon in cluster.daemons[-3:]:
+            daemon.kill()
+        assert until(lambda: patiently(connect_to(cluster.url, namespace="app").elector("x").try_acquire), 60)
 
 
 def test_a_cluster_failover_gives_no_overlap_and_needs_no_other_seed(connect_to):
