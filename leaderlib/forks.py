@@ -31,4 +31,12 @@ def check() -> None:
             _process = process
 
 
-os.register_at_fork(after_in_child=check)
+def _forked() -> None:
+    """The first process of a new pid namespace may have its parent's id."""
+    global _process, _adopting
+    _process = _adopting = 0
+    _locks.clear()
+    check()
+
+
+os.register_at_fork(after_in_child=_forked)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import json
 import threading
+import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TypeVar
 
 from leaderlib import records
 from leaderlib.cli.arguments import connect
-from leaderlib.cli.exits import BAD_CONFIGURATION, UNAVAILABLE
+from leaderlib.cli.exits import BAD_CONFIGURATION, UNAVAILABLE, complain
 from leaderlib.cli.tables import show
 from leaderlib.clock import now
 from leaderlib.contract import Finding, NotYet, SessionGone
@@ -21,6 +23,7 @@ from leaderlib.errors import ConfigError, Unavailable
 T = TypeVar("T")
 
 KEY = "doctor/probe"
+_PATIENCE = 60
 _REACH = "check the URL's host and port, that the service is running and has a quorum, and any firewall between"
 
 
@@ -30,12 +33,12 @@ def main(options: Namespace) -> int:
     try:
         with connect(options) as coordinator:
             findings.extend(_examine(coordinator._engine()))
-    except (Unavailable, SessionGone) as error:
-        findings.append(Finding("reach", str(error) or "the service ended a new session", _REACH))
-        status = UNAVAILABLE
     except ConfigError as error:
         findings.append(Finding("configuration", str(error), "correct this, and run doctor again"))
         status = BAD_CONFIGURATION
+    except (Unavailable, SessionGone) as error:
+        findings.append(Finding("reach", str(error) or "the service ended a new session", _REACH))
+        status = UNAVAILABLE
     verdicts = ["warning" if finding.cure else "ok" for finding in findings]
     if status:
         verdicts[-1] = "failed"
@@ -61,7 +64,7 @@ def _examine(engine: Engine) -> Iterator[Finding]:
     yield from ask(backend.diagnose)
 
     session = ask(engine.live_session)
-    granted = session.deadline.ttl
+    granted = session.ttl
     cure = "" if 0.95 < granted / backend.ttl < 1.05 else f"ask for ttl={granted:g}, or change the service's limits"
     yield Finding("TTL", f"asked for {backend.ttl:g} s, granted {granted:g} s", cure)
 
@@ -71,11 +74,12 @@ def _examine(engine: Engine) -> Iterator[Finding]:
     try:
         watching = woken.wait(engine.connect_timeout)
         woken.clear()
-        ask(session.claim, stake, None)
+        _patiently(partial(ask, session.claim, stake, None))
         if not stake.token:
             yield Finding("claim", "another doctor is at work", "run doctor again")
             return
         ask(backend.renew, session.id, [stake])
+        ask(backend.survey, {})
         ask(backend.store, stake, records.dump())
         ask(backend.load, KEY)
         ask(backend.keys, "doctor")
@@ -87,6 +91,23 @@ def _examine(engine: Engine) -> Iterator[Finding]:
             cure = "grant the right to watch or subscribe, and check any proxy between; until then handovers are slow"
             yield Finding("notifications", "a change woke no watcher", cure)
     except NotYet as delay:
-        yield Finding("claim", str(delay), f"wait {delay.seconds:.0f} s, and run doctor again")
+        yield Finding("claim", f"not tried, since {delay}", "take a lock, which waits that out, and run doctor again")
     finally:
         backend.unwatch(KEY)
+
+
+def _patiently(claim: Callable[[], object]) -> None:
+    """A store's recovery ends only while some process is there to witness it, so leaving at once might not help."""
+    started, told = now(), False
+    while True:
+        try:
+            claim()
+        except NotYet as delay:
+            if now() + delay.seconds > started + _PATIENCE:
+                raise
+            if not told:
+                told = True
+                complain(f"waiting, since {delay}")
+            time.sleep(min(delay.seconds, 0.5))
+        else:
+            return
