@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
 import math
 import os
 import re
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Collection, Iterator, Sequence
+from datetime import datetime
 from typing import Any, Self
 
 from leaderlib.clock import now
@@ -23,13 +25,16 @@ from leaderlib.url import Url
 
 from .transport.claims import is_lease
 from .transport.http import HttpClient, header, tls_from
-from .transport.http_connection import Reply
+from .transport.http_connection import Reply, parse_object
 from .transport.sightings import Sightings
 from .transport.streams import CONNECT_TIMEOUT, SILENCE, Stream, Streams
 
 _OPERATIONS = 64  # the most that one transaction may hold
 _LONGEST_LOCK_DELAY = 60  # Consul silently cuts a longer one
 _FEW_CLAIMS = 4 * _OPERATIONS  # beyond this, one listing is quicker than a check of each
+_RESTART_GUARD = 15  # for how long a -dev agent, which starts empty, grants no lease
+
+log = logging.getLogger("leaderlib")
 
 
 class ConsulBackend(Backend):
@@ -47,6 +52,7 @@ class ConsulBackend(Backend):
         self._http = HttpClient("Consul", url.endpoints(8500), tls_from(url) if secure else None)
         self._may_read = False
         self._granted_ttl = 0
+        self._grants_from = 0.0
         self.forked()
 
     @classmethod
@@ -62,7 +68,24 @@ class ConsulBackend(Backend):
             reply = self._create_session(ttl, deadline)
         session, ttl = self._field(reply, "ID"), min(ttl, _LONGEST_LOCK_DELAY)
         self._granted_ttl = max(self._granted_ttl, ttl)
-        return Grant(session, ttl)
+        if not _is_dev(self._request("GET", "agent/self", deadline, urgent=True)):
+            return Grant(session, ttl)
+        if not self._grants_from:
+            log.warning("%s runs with -dev, so a restart starts its tokens again: give it a data_dir", self._http.name)
+        self._grants_from = now() + _RESTART_GUARD - self._uptime(deadline)  # no session outlives a restart
+        return Grant(session, ttl, recovery=_RESTART_GUARD)
+
+    def _uptime(self, deadline: float) -> float:
+        """A lower bound, which is 0 if the server does not tell."""
+        from email.utils import parsedate_to_datetime  # slow to import
+
+        reply = self._request("GET", "operator/autopilot/health", deadline, urgent=True)
+        try:
+            since = max(datetime.fromisoformat(server["StableSince"]) for server in reply.json()["Servers"])
+            age = (parsedate_to_datetime(reply.headers[b"date"].decode()) - since).total_seconds()
+        except (ValueError, LookupError, TypeError):
+            return 0
+        return max(age - 1, 0) if since.year > 1 else 0  # both are in whole seconds
 
     def _create_session(self, ttl: int, deadline: float) -> Reply:
         session = {
@@ -92,7 +115,7 @@ class ConsulBackend(Backend):
                 raise self._http.unavailable(reply, "its new leader was not ready")
             raise SessionGone
         if reply.status != 200 or not isinstance(reply.json(), list) or session.encode() not in reply.body:
-            raise self._error(reply._replace(body=reply.body.replace(session.encode(), b"...")))
+            raise self._error(reply)
         # A deposed leader still takes renewals, so a consistent read must follow.
         if not claims and not self._get(f"session/info/{session}?consistent", deadline, urgent=True):
             raise SessionGone
@@ -124,7 +147,7 @@ class ConsulBackend(Backend):
         self._delete_all(markers + [entry for entry in entries if entry.get("Session") == session], deadline)
         reply = self._request("PUT", f"session/destroy/{session}", deadline, urgent=True)
         if reply.status != 200 or reply.json() is not True:
-            raise self._error(reply._replace(body=reply.body.replace(session.encode(), b"...")))
+            raise self._error(reply)
 
     def _delete_all(self, entries: Sequence[Any], deadline: float) -> None:
         """Those that have not changed since they were read."""
@@ -134,6 +157,8 @@ class ConsulBackend(Backend):
                 batch = [entry for n, entry in enumerate(batch) if errors and n not in errors]
 
     def claim(self, claim: Claim, unless: str | None, deadline: float) -> Record | None:
+        if (left := self._grants_from - now()) > 0 and is_lease(claim):
+            raise NotYet("this -dev Consul has just started empty, and a lease from before may still be valid", left)
         return self._claim(claim, unless, 0, deadline)
 
     def _claim(self, claim: Claim, unless: str | None, marker_index: int, deadline: float) -> Record | None:
@@ -167,6 +192,7 @@ class ConsulBackend(Backend):
             if found and self._lapses_in(found[0]["KV"]) > 0:
                 delayed = True
             elif found and not delayed and not marker_index:
+                self._sweep_at = 0.0  # so that no other process need wait for that session's other names
                 return self._claim(claim, unless, found[0]["KV"]["ModifyIndex"], deadline)
         if delayed:
             # Consul neither says when its lock-delay ends nor wakes a blocking query then.
@@ -234,11 +260,9 @@ class ConsulBackend(Backend):
         if reply.status == 403:
             result = "unknown, as is the version: the token may not read the agent, which may be a -dev one"
             return [*findings, Finding("storage", result, 'run doctor with a token that has read on agent_prefix ""')]
-        self._field(reply, "Config")
-        agent = reply.json()
-        findings.append(Finding("version", f"Consul {agent['Config']['Version']}"))
-        if agent.get("DebugConfig", {}).get("DevMode"):
-            result = "in memory (-dev): a restart forgets the holders and starts the tokens again"
+        findings.append(Finding("version", f"Consul {self._field(reply, 'Config')['Version']}"))
+        if _is_dev(reply):
+            result = "in memory (-dev): a restart forgets the jobs' history and starts the tokens again"
             findings.append(Finding("storage", result, "run servers with a data_dir"))
         return findings
 
@@ -351,7 +375,11 @@ class ConsulBackend(Backend):
         """The result of a read. Only Consul's own header makes a 404 or an empty list mean that nothing is there."""
         if reply.status not in (200, 404) or b"x-consul-index" not in reply.headers:
             raise self._error(reply)
-        return reply.json() if reply.status == 200 else None
+        if reply.status == 404 or reply.text == "null":
+            return None
+        if not isinstance(found := reply.json(), list):
+            raise self._error(reply)
+        return found
 
     def _field(self, reply: Reply, name: str, status: int = 200) -> Any:
         if reply.status != status or not isinstance(body := reply.json(), dict) or name not in body:
@@ -359,6 +387,8 @@ class ConsulBackend(Backend):
         return body[name]
 
     def _error(self, reply: Reply) -> Exception:
+        # A page may quote the request, and both sessions and tokens are UUIDs.
+        reply = reply._replace(body=re.sub(rb"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", b"...", reply.body))
         text = "" if reply.text.startswith("<") else reply.text  # a gateway's page may say anything
         consul = f"Consul at {reply.endpoint}"
         if "ACL not found" in text:
@@ -377,6 +407,10 @@ class ConsulBackend(Backend):
             f"{self._http.name} denied permission: give ?token= or CONSUL_HTTP_TOKEN an ACL token with write on "
             f'key_prefix "{self.namespace}/" and on session_prefix ""'
         )
+
+
+def _is_dev(agent: Reply) -> bool:
+    return bool(parse_object(agent.body).get("DebugConfig", {}).get("DevMode"))
 
 
 def _operation(verb: str, path: str, **fields: object) -> object:

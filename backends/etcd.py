@@ -1,31 +1,40 @@
-"""etcd, through its v3 JSON gateway. A session is a lease, a claim is a key bound to it, a token a create revision."""
+"""etcd, through its v3 JSON gateway. A session is a lease, a claim is a key bound to it, a token a create revision.
+
+A lease that is revoked looks like one that has run out, though its holder still counts on it. So each session has a
+second lease, which keeps a *marker* beside each of its leases' claims. A name is free only once both are gone.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import os
+import re
 from binascii import a2b_base64, b2a_base64
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, Self
 
 from leaderlib.clock import now
-from leaderlib.contract import Backend, Claim, Finding, Grant, Record, SessionGone, claim_id
+from leaderlib.contract import Backend, Claim, Finding, Grant, NotYet, Record, Refused, SessionGone, claim_id
 from leaderlib.errors import ConfigError, Unavailable
 from leaderlib.url import Url
 
 from .transport.batches import Batches
+from .transport.claims import is_lease
 from .transport.http import HttpClient, header, tls_from
-from .transport.http_connection import Reply
+from .transport.http_connection import Reply, parse_object
+from .transport.sightings import Sightings
 from .transport.streams import CONNECT_TIMEOUT, SILENCE, Stream, Streams
 from .transport.turns import Turns
 
 # Without this, a member that is cut off from its leader keeps renewals and watches open, and silent.
 _NEEDS_LEADER = "Grpc-Metadata-hasleader: true\r\n"
-_OPERATIONS = 64  # in one transaction; etcd allows 128 by default
+_OPERATIONS = 64  # claims in one transaction, each with its marker; etcd allows 128 operations by default
 _RECENT_TERMS = 8  # in which `close` looks for the lease of another process
 _BATCHED_BYTES = 16_000  # so that a full batch stays under the 1.5 MiB of a request
+_FULL = "is out of space"
 _STALE_LOGIN = ("invalid auth token", "revision of auth store is old", "user name is empty")
 
 # The transactions are text because encoding them shows in the time of an uncontended lock. Only base64 and digits go
@@ -33,8 +42,9 @@ _STALE_LOGIN = ("invalid auth token", "revision of auth store is old", "user nam
 _ABSENT = '{"key":"%s"}'
 _PUT = '{"request_put":{"key":"%s","value":"%s","lease":"%s"}}'
 _DELETE = '{"request_delete_range":{"key":"%s"}}'
-_CLAIM_OR_READ = '{"compare":[' + _ABSENT + '],"success":[' + _PUT + '],"failure":[{"request_range":{"key":"%s"}}]}'
-_STORE = '{"compare":[%s],"success":[{"request_put":{"key":"%s","value":"%s"}}]}'
+_READ = '{"request_range":{"key":"%s"}}'
+_UNCHANGED = '{"key":"%s","target":"MOD","mod_revision":"%s"}'
+_MARKER = '{"id":"%s","v":1,"ttl":%d}'
 _VALUE_IS = '{"key":"%s","target":"VALUE","value":"%s"%s}'
 
 
@@ -49,13 +59,18 @@ class _Lease(NamedTuple):
     id: int
     term: int
 
+    @property
+    def ids(self) -> tuple[int, int]:
+        """That of the markers' lease, then its own. Renewed in this order, the markers never delay a takeover."""
+        return self.id + 2**62, self.id
+
     @classmethod
     def first(cls, session: str) -> _Lease:
         return cls(*map(int, session.split(":")))
 
 
 class EtcdBackend(Backend):
-    """Under `/<namespace>/<key>/` stand `claim` (exclusive), `claim/<id>` (shared) and `value`."""
+    """Under `/<namespace>/<key>/` stand `claim` (exclusive), `claim/<id>` (shared), `marker` and `value`."""
 
     def __init__(self, url: Url) -> None:
         secure = url.scheme == "etcds"
@@ -67,6 +82,7 @@ class EtcdBackend(Backend):
         self._url = url
         self._http = HttpClient("etcd", url.endpoints(2379), tls_from(url) if secure else None)
         self._login = None if url.username else ""
+        self._granted_ttl = 0
         self.forked()
 
     @classmethod
@@ -74,53 +90,69 @@ class EtcdBackend(Backend):
         return cls(url)
 
     def open(self, deadline: float) -> Grant:
-        lease = self._grant(1 + (int.from_bytes(os.urandom(8)) >> 2), deadline)
-        return Grant(f"{lease['ID']}:{lease['header']['raft_term']}", float(lease["TTL"]))
+        ids = _Lease(1 + (int.from_bytes(os.urandom(8)) >> 3), 0).ids
+        first, _ = (self._grant(id, deadline) for id in ids)
+        self._granted_ttl = max(self._granted_ttl, int(first["TTL"]))
+        return Grant(f"{ids[1]}:{first['header']['raft_term']}", float(first["TTL"]))
 
     def _grant(self, id: int, deadline: float) -> Any:
         request = json.dumps({"ID": str(id), "TTL": math.ceil(self.ttl)})
-        return json.loads(self._post("lease/grant", request, deadline, urgent=True, once=True))
+        return self._post("lease/grant", request, deadline, urgent=True, once=True)
 
     def _lease(self, session: str) -> _Lease:
         return self._later_leases.get(session) or _Lease.first(session)
 
     def renew(self, session: str, claims: Sequence[Claim], deadline: float) -> Collection[str]:
         lease = self._lease(session)
-        renewal = self._call("lease/keepalive", {"ID": str(lease.id)}, deadline, urgent=True)["result"]
-        if int(renewal.get("TTL", 0)) <= 0:
-            raise SessionGone
+        for id in lease.ids:
+            if int(self._call("lease/keepalive", {"ID": str(id)}, deadline, urgent=True).get("TTL", 0)) <= 0:
+                raise SessionGone
         # A keep-alive bypasses Raft and says nothing of the keys, so a linearizable read must follow.
         standing, doubtful = self._sift(lease, claims, deadline)
-        reads = [{"request_range": {"key": _encode(self._path(claim))}} for claim in doubtful]
-        reads = reads or [{"request_range": {"key": _encode(f"/{self.namespace}/")}}]
-        for start in range(0, len(reads), _OPERATIONS):
-            proof = self._call("kv/txn", {"success": reads[start : start + _OPERATIONS]}, deadline, urgent=True)
-            standing += [record.id for found in proof["responses"] for record in _records(found["response_range"])]
-            if (term := int(proof["header"]["raft_term"])) != lease.term:
+        keys = [_encode(self._path(claim)) for claim in doubtful] or [_encode(f"/{self.namespace}/")]
+        for start in range(0, len(keys), _OPERATIONS):
+            entries, term = self._read_keys(keys[start : start + _OPERATIONS], deadline)
+            standing += [_record(entry).id for entry in entries]
+            if term != lease.term:
                 self._replace_lease(session, term, deadline)
                 # The next renewal lists every claim that was sent with the old lease, and moves them.
                 raise Unavailable(f"{self._http.name} changed its leader, so a deposed one may have taken the renewal")
-            entries = [entry for found in proof["responses"] for entry in found["response_range"].get("kvs", ())]
             self._move(entries, doubtful, lease, deadline)
         return standing
 
+    def _read_keys(self, keys: Sequence[str], deadline: float) -> tuple[list[Any], int]:
+        """The entries, and the Raft term of the last read."""
+        try:
+            proof = self._post("kv/txn", _transaction(success=[_READ % key for key in keys]), deadline, urgent=True)
+            entries = _entries(proof)
+        except (Refused, Unavailable) as error:
+            if _FULL not in str(error):
+                raise
+            entries = []  # a full member refuses even a transaction that only reads
+            for key in keys:
+                proof = self._call("kv/range", {"key": key}, deadline, urgent=True)
+                entries += proof.get("kvs", ())
+        return entries, int(proof["header"]["raft_term"])
+
     def _replace_lease(self, session: str, term: int, deadline: float) -> None:
         lease = _Lease(_Lease.first(session).id + term, term)
-        try:
-            self._grant(lease.id, deadline)
-        except (Unavailable, ConfigError) as error:
-            if "lease already exists" not in str(error):  # else it is the repeat of a grant whose reply was lost
-                raise
+        for id in lease.ids:
+            try:
+                self._grant(id, deadline)
+            except (Unavailable, ConfigError) as error:
+                if "lease already exists" not in str(error):  # else it is the repeat of a grant whose reply was lost
+                    raise
         self._later_leases[session] = lease
 
     def _move(self, entries: Sequence[Any], claims: Sequence[Claim], lease: _Lease, deadline: float) -> None:
         """Bind to `lease` those of the entries that are of these claims and on an earlier one. Tokens stay."""
         behind = [entry for entry in entries if entry.get("lease") != str(lease.id)]
-        ids = {claim.id for claim in claims} if behind else ()
-        ours = {each["key"]: each["create_revision"] for each in behind if _record(each).id in ids}
+        by_id = {claim.id: claim for claim in claims} if behind else {}
+        ours = [(entry, claim) for entry in behind if (claim := by_id.get(_record(entry).id))]
         if ours:
-            compare = [{"key": key, "target": "CREATE", "create_revision": token} for key, token in ours.items()]
-            puts = [{"request_put": {"key": key, "lease": str(lease.id), "ignore_value": True}} for key in ours]
+            compare = [{"key": e["key"], "target": "CREATE", "create_revision": e["create_revision"]} for e, _ in ours]
+            puts = [{"request_put": {"key": e["key"], "lease": str(lease.id), "ignore_value": True}} for e, _ in ours]
+            puts += [json.loads(self._mark(claim, lease)) for _, claim in ours if is_lease(claim)]
             if not self._call("kv/txn", {"compare": compare, "success": puts}, deadline, urgent=True).get("succeeded"):
                 raise Unavailable(f"{self._http.name} changed its leader, and a claim went before it could be moved")
 
@@ -142,43 +174,68 @@ class EtcdBackend(Backend):
 
     def close(self, session: str, deadline: float) -> None:
         first, latest = _Lease.first(session), self._lease(session)
-        reply = self._revoke(latest.id, deadline)
+        reply = self._revoke(latest, deadline)
         reply = reply or self._call("kv/range", {"key": _encode(f"/{self.namespace}/")}, deadline, urgent=True)
         terms = range(int(reply["header"]["raft_term"]), first.term, -1)[:_RECENT_TERMS]
-        for id in (*(first.id + term for term in terms), first.id):
-            if id != latest.id:
-                self._revoke(id, deadline)
+        for lease in (*(_Lease(first.id + term, term) for term in terms), first):
+            if lease != latest:
+                self._revoke(lease, deadline)
         self._later_leases.pop(session, None)
 
-    def _revoke(self, id: int, deadline: float) -> Any:
-        try:
-            return self._call("lease/revoke", {"ID": str(id)}, deadline, urgent=True)
-        except SessionGone:
-            return None
+    def _revoke(self, lease: _Lease, deadline: float) -> Any:
+        reply = None
+        for id in lease.ids:
+            with contextlib.suppress(SessionGone):
+                reply = self._call("lease/revoke", {"ID": str(id)}, deadline, urgent=True)
+        return reply
 
     def claim(self, claim: Claim, unless: str | None, deadline: float) -> Record | None:
-        key = _encode(self._path(claim))
-        value = _encode(claim.data)
-        lease = self._lease(claim.session)
+        key, lease = _encode(self._path(claim)), self._lease(claim.session)
+        keys, puts = [key], [_PUT % (key, _encode(claim.data), lease.id)]
+        if is_lease(claim):
+            keys.append(self._marker(claim))
+            puts.append(self._mark(claim, lease))
+        free = [_ABSENT % each for each in keys]
         if unless and not claim.shared:  # seldom lost, and a branch takes time to parse
-            free = f"{_ABSENT % key},{_ABSENT % _encode(f'/{self.namespace}/{unless}/claim')}"
-            outcome = self._write(key, free, _PUT % (key, value, lease.id), deadline) or {}
+            free.append(_ABSENT % _encode(f"/{self.namespace}/{unless}/claim"))
+            outcome = self._write(key, ",".join(free), ",".join(puts), deadline) or {}
         else:
-            body = _CLAIM_OR_READ % (key, key, value, lease.id, key)
-            outcome = json.loads(self._post("kv/txn", body, deadline, once=True))
+            body = _transaction(compare=free, success=puts, failure=[_READ % each for each in keys])
+            outcome = self._post("kv/txn", body, deadline, once=True)
         if outcome.get("succeeded") and lease == self._lease(claim.session):
             return Record(claim.id, int(outcome["header"]["revision"]), claim.data)
-        if "responses" in outcome and not outcome.get("succeeded"):
-            found = outcome["responses"][0]["response_range"]
-        else:
-            found = self._call("kv/range", {"key": key}, deadline)
+        if "responses" not in outcome or outcome.get("succeeded"):
+            outcome = self._post("kv/txn", _transaction(success=[_READ % each for each in keys]), deadline)
+        if not (entries := _entries(outcome)):
+            return None
+        if entries[0]["key"] != key:
+            self._wait_out(entries[0], deadline)
+            return None
         # A claim that landed late, on an earlier lease, may have been missed by the renewal that moved the others.
-        self._move(found.get("kvs", ()), [claim], self._lease(claim.session), deadline)
-        return next(iter(_records(found)), None)
+        self._move(entries[:1], [claim], self._lease(claim.session), deadline)
+        return _record(entries[0])
+
+    def _marker(self, claim: Claim) -> str:
+        return _encode(f"/{self.namespace}/{claim.key}/marker")
+
+    def _mark(self, claim: Claim, lease: _Lease) -> str:
+        return _PUT % (self._marker(claim), _encode(_MARKER % (claim.id, self._granted_ttl)), lease.ids[0])
+
+    def _wait_out(self, marker: Any, deadline: float) -> None:
+        """For a marker without its claim. Raises NotYet until it goes, or a live session has kept it for its TTL."""
+        ttl = re.search(r'"ttl":(\d+)', _decode(marker.get("value", "")))
+        if self._sightings.lapses_in(marker["key"], int(ttl[1]) if ttl else self.ttl, int(marker["mod_revision"])) > 0:
+            raise NotYet("the last holder's etcd lease ended without a release, so its TTL must pass", 0.1)
+        self._transact([(_UNCHANGED % (marker["key"], marker["mod_revision"]), _DELETE % marker["key"])], deadline)
 
     def release(self, claim: Claim, deadline: float) -> None:
         key = _encode(self._path(claim))
-        self._write(key, _stands(key, claim), _DELETE % key, deadline)
+        if not is_lease(claim):
+            self._write(key, _stands(key, claim), _DELETE % key, deadline)
+            return
+        marker = self._marker(claim)
+        if not self._write(key, _stands(key, claim), f"{_DELETE % key},{_DELETE % marker}", deadline):
+            self._write(key, _has_id(marker, claim.id), _DELETE % marker, deadline)
 
     def _write(self, key: str, condition: str, operation: str, deadline: float) -> Any:
         if len(condition) + len(operation) > _BATCHED_BYTES:
@@ -187,9 +244,8 @@ class EtcdBackend(Backend):
 
     def _transact(self, writes: list[tuple[str, str]], deadline: float) -> Any:
         """The outcome if every condition held, and so every operation was applied. Else None."""
-        conditions, operations = map(",".join, zip(*writes, strict=True))
-        body = f'{{"compare":[{conditions}],"success":[{operations}]}}'
-        outcome = json.loads(self._post("kv/txn", body, deadline, once=True))
+        conditions, operations = zip(*writes, strict=True)
+        outcome = self._post("kv/txn", _transaction(compare=conditions, success=operations), deadline, once=True)
         return outcome if outcome.get("succeeded") else None
 
     def read(self, key: str, deadline: float) -> list[Record]:
@@ -201,8 +257,15 @@ class EtcdBackend(Backend):
 
     def store(self, guard: Claim, value: str, deadline: float) -> bool:
         stands = _stands(_encode(self._path(guard)), guard)
-        body = _STORE % (stands, _encode(f"/{self.namespace}/{guard.key}/value"), _encode(value))
-        return bool(json.loads(self._post("kv/txn", body, deadline)).get("succeeded"))
+        key = _encode(f"/{self.namespace}/{guard.key}/value")
+        look = _transaction(compare=[stands], success=[json.dumps({"request_range": {"key": key, "keys_only": True}})])
+        while (seen := self._post("kv/txn", look, deadline)).get("succeeded"):
+            # The swap fails a write that lands after a later one.
+            unchanged = _UNCHANGED % (key, next((entry["mod_revision"] for entry in _entries(seen)), 0))
+            swap = _transaction(compare=[stands, unchanged], success=[_PUT % (key, _encode(value), 0)])
+            if self._post("kv/txn", swap, deadline).get("succeeded"):
+                return True
+        return False
 
     def keys(self, kind: str, deadline: float) -> Collection[str]:
         found = self._call("kv/range", _prefix(f"/{self.namespace}/{kind}/") | {"keys_only": True}, deadline)
@@ -218,10 +281,11 @@ class EtcdBackend(Backend):
         status = self._call("maintenance/status", {}, deadline)
         members = len(self._call("cluster/member/list", {}, deadline)["members"])
         listed = len(self._url.endpoints(2379))
+        foreign = "list each member of one cluster once: another cluster would grant the same names"
         alarms = "; ".join(status.get("errors", ()))
         return [
             Finding("version", f"etcd {status['version']}"),
-            Finding("members", f"{members}, of which the URL lists {listed}"),
+            Finding("members", f"{members}, and the URL lists {listed}", foreign if listed > members else ""),
             Finding("alarms", alarms or "none", "compact, defragment, then run etcdctl alarm disarm" if alarms else ""),
         ]
 
@@ -234,6 +298,7 @@ class EtcdBackend(Backend):
         self._streams = Streams(self._follow)
         self._logging_in = Turns(1, self._http.name)
         self._batches = Batches(self._transact)
+        self._sightings = Sightings()
         self._later_leases: dict[str, _Lease] = {}
 
     def _path(self, claim: Claim) -> str:
@@ -256,7 +321,7 @@ class EtcdBackend(Backend):
             if connection.status(deadline) != 200:
                 raise self._error(connection.reply(deadline))
             for line in connection.lines(SILENCE):
-                result = json.loads(line).get("result")
+                result = parse_object(line).get("result")
                 if not result or result.get("canceled"):
                     # The refusal of a watch does not tell an expired login from a narrow role. That of a read does.
                     self._call("kv/range", keys | {"count_only": True}, now() + CONNECT_TIMEOUT)
@@ -266,9 +331,9 @@ class EtcdBackend(Backend):
                 stream.changed(*{topic for event in result.get("events", ()) for topic in _topics(event["kv"])})
 
     def _call(self, path: str, request: object, deadline: float, *, urgent: bool = False) -> Any:
-        return json.loads(self._post(path, json.dumps(request), deadline, urgent=urgent))
+        return self._post(path, json.dumps(request), deadline, urgent=urgent)
 
-    def _post(self, path: str, body: str, deadline: float, *, urgent: bool = False, once: bool = False) -> str:
+    def _post(self, path: str, body: str, deadline: float, *, urgent: bool = False, once: bool = False) -> Any:
         login, extra = self._logged_in(deadline), _NEEDS_LEADER if urgent else ""
         reply = self._http.request("POST", f"/v3/{path}", login + extra, body, deadline, urgent=urgent, once=once)
         if reply.status != 200 and self._url.username and any(text in reply.text for text in _STALE_LOGIN):
@@ -289,37 +354,56 @@ class EtcdBackend(Backend):
             if "authentication is not enabled" in reply.text:
                 self._login = ""  # so that clients can get their passwords before it is
             else:
-                self._login = header("Authorization", json.loads(self._body(reply))["token"])
+                self._login = header("Authorization", self._body(reply)["token"])
         return self._login
 
-    def _body(self, reply: Reply) -> str:
-        if reply.status != 200 or not reply.body.startswith(b"{") or reply.body.startswith(b'{"error"'):
+    def _body(self, reply: Reply) -> Any:
+        """Only etcd's own header makes a reply an answer: without it, `{}` would mean that nothing is there."""
+        body = parse_object(reply.body)
+        body = body.get("result", body)  # a stream's first message
+        if reply.status != 200 or not isinstance(body, dict) or "header" not in body:
             raise self._error(reply)
-        return reply.body.decode()
+        return body
 
     def _error(self, reply: Reply) -> Exception:
         text, etcd = reply.text, f"etcd at {reply.endpoint}"
+        if "HTTPS server" in text:
+            return ConfigError(f"{etcd} expects TLS: write etcds://")
+        if "CommonName" in text:
+            return ConfigError(
+                f"{etcd} takes no login by certificate name on its gateway: use a password, and a client "
+                "certificate with no common name"
+            )
+        if not text.startswith("{") or not re.search(r'etcdserver|auth:|grpc|mvcc|^\{"error":\{"code"', text):
+            cure = "check the port and any gateway before it, and set enable-grpc-gateway: true"
+            return self._http.unexpected(reply, cure)
         if "lease not found" in text:
             return SessionGone()
         for symptom, problem in {
             "authentication failed": "refused the user name or password: check those in the URL",
             "user name is empty": "needs a login: write user:password@ in the URL",
             "permission denied": f"denied permission: grant the user readwrite on the prefix /{self.namespace}/",
-            "CommonName": "takes no login by certificate name on its gateway: use a password, and a client "
-            "certificate with no common name",
-            "space exceeded": "is out of space: compact, defragment, then run etcdctl alarm disarm",
             "too large lease TTL": "refused the TTL: ask for a shorter one",
-            "HTTPS server": "expects TLS: write etcds://",
         }.items():
             if symptom in text:
+                self._http.leave(reply)
                 return ConfigError(f"{etcd} {problem}")
-        if reply.status in (200, 404, 405):
-            if reply.body.startswith(b'{"error"'):
-                return self._http.unavailable(reply, text)
-            return ConfigError(f"{etcd} has no v3 JSON gateway: check the port, and set enable-grpc-gateway: true")
+        if "space exceeded" in text:
+            return self._http.refused(reply, f"{_FULL}: compact, defragment, then run etcdctl alarm disarm")
+        if "for learner" in text:
+            return self._http.refused(reply, "is a learner: promote it, or take it out of the URL")
         if reply.status in (400, 403, 413) and not any(stale in text for stale in _STALE_LOGIN):
-            return ConfigError(f"{etcd} refused the request ({text}): check its limits and access rules")
+            return self._http.refused(reply, f"refused the request ({text}): check its limits and access rules")
         return self._http.unavailable(reply, text)
+
+
+def _transaction(**branches: Sequence[str]) -> str:
+    return "{" + ",".join([f'"{name}":[{",".join(parts)}]' for name, parts in branches.items()]) + "}"
+
+
+def _entries(outcome: Any) -> list[Any]:
+    """What the reads of a transaction found, in their order."""
+    return [entry for found in outcome["responses"] for entry in found["response_range"].get("kvs", ())]
 
 
 def _encode(text: str) -> str:
@@ -336,9 +420,11 @@ def _prefix(path: str) -> dict[str, Any]:
 
 def _stands(key: str, claim: Claim) -> str:
     """Comparisons that hold only while `key` has this claim's record."""
-    if claim.data:
-        return _VALUE_IS % (key, _encode(claim.data), "")
-    after, before = (_encode(f'{{"id":"{claim.id}{end}') for end in '"#')  # between lies all that has this id
+    return _VALUE_IS % (key, _encode(claim.data), "") if claim.data else _has_id(key, claim.id)
+
+
+def _has_id(key: str, id: str) -> str:
+    after, before = (_encode(f'{{"id":"{id}{end}') for end in '"#')  # between lies all that has this id
     return _VALUE_IS % (key, after, ',"result":"GREATER"') + "," + _VALUE_IS % (key, before, ',"result":"LESS"')
 
 

@@ -22,10 +22,11 @@ from leaderlib.contract import Backend, Claim, Finding, Grant, NotYet, Record, c
 from leaderlib.errors import ConfigError
 from leaderlib.url import Url
 
+from ..transport.sightings import Sightings
 from ..transport.streams import Stream, Streams
 from .api import VERBS, LeaseApi
 from .credentials import Credentials
-from .lease import CLAIM, KEY, NAMESPACE, SESSION, TOKEN, VALUE, WRITE, Lease, Sightings
+from .lease import CLAIM, KEY, NAMESPACE, SESSION, TOKEN, VALUE, WRITE, Lease
 
 _WRITERS = 8
 
@@ -73,18 +74,27 @@ class KubernetesBackend(Backend):
         blocker = self._get(self._name(unless), deadline) if unless and not claim.shared else None
         blocked = bool(blocker and self._standing(blocker, deadline))
         if not blocked and (granted := self._write(self._granting(claim, None), deadline)):
-            return granted.record
+            return self._checked(granted, deadline)
         if not (lease := self._get(name, deadline)):
             return None
         if lease.holds(claim):
-            return lease.record
-        if lease.record and (left := self._sightings.lapses_in(lease)) > 0:
+            return self._checked(lease, deadline)
+        if lease.record and (left := self._lapses_in(lease)) > 0:
             if record := self._standing(lease, deadline):
                 return record
             reason = f"the Lease {name} looks abandoned, but must be seen unchanged for {lease.duration} s"
             raise NotYet(reason, min(left, 0.5))
         granted = None if blocked else self._write(self._granting(claim, lease), deadline)
-        return granted.record if granted else None
+        return self._checked(granted, deadline) if granted else None
+
+    def _checked(self, granted: Lease, deadline: float) -> Record | None:
+        if granted.raw["metadata"].get("ownerReferences"):  # each write of ours removes them
+            self._vacate(granted, deadline)
+            raise ConfigError(
+                f"the Lease {granted.name} was given an owner, so the garbage collector could delete it under its "
+                f"holder: exempt Leases with the label {NAMESPACE} from the admission policy that adds ownerReferences"
+            )
+        return granted.record
 
     def release(self, claim: Claim, deadline: float) -> None:
         self._change(claim, lambda lease: self._vacate(lease, deadline), deadline)
@@ -112,14 +122,14 @@ class KubernetesBackend(Backend):
         self._streams.unwatch(topic)
 
     def diagnose(self, deadline: float) -> list[Finding]:
-        version = self._api.parse(self._api.request("GET", "/version", deadline))["gitVersion"]
+        version = self._api.parse(self._api.request("GET", "/version", deadline), "gitVersion")["gitVersion"]
         namespace = self._api.namespace(deadline)
 
         def allowed(verb: str) -> Any:
             action = {"namespace": namespace, "verb": verb, "group": "coordination.k8s.io", "resource": "leases"}
             path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
             reply = self._api.request("POST", path, deadline, {"spec": {"resourceAttributes": action}})
-            return self._api.parse(reply)["status"]["allowed"]
+            return self._api.parse(reply, "status")["status"]["allowed"]
 
         missing = ", ".join(verb for verb in VERBS if not allowed(verb))
         result = f"leases in {namespace}: " + (f"may not {missing}" if missing else "all that is needed")
@@ -135,16 +145,21 @@ class KubernetesBackend(Backend):
         self._sightings = Sightings()
         self._written = {}
 
+    def _lapses_in(self, lease: Lease) -> float:
+        """Having seen a Lease unchanged for its duration is the only ground for taking it over."""
+        return self._sightings.lapses_in(lease.name, lease.duration, lease.version)
+
     def _standing(self, lease: Lease, deadline: float) -> Record | None:
         """The record, unless it looks abandoned. One that has lapsed is cleared away."""
         if not (record := lease.record):
             return None
-        if (left := self._sightings.lapses_in(lease)) <= 0:
+        if (left := self._lapses_in(lease)) <= 0:
             with contextlib.suppress(ConfigError):  # an observer may have no right to write
                 self._vacate(lease, deadline)
             return None
         # Without this hint, a dead holder would look alive to every short-lived caller. It never grants anything.
-        return record._replace(expires_in=left) if lease.raw["age"] <= lease.duration else None
+        # A write in the future means that the server's clock has stepped back, and proves no life either.
+        return record._replace(expires_in=left) if abs(lease.raw["age"]) <= lease.duration else None
 
     def _change(self, claim: Claim, write: Callable[[Lease], object], deadline: float) -> bool:
         """Applies a compare-and-swap to the newest version, if the claim stands."""
@@ -178,7 +193,7 @@ class KubernetesBackend(Backend):
     def _vacate(self, lease: Lease, deadline: float) -> object:
         """Deletes the Lease, unless it must stay for its value."""
         metadata = lease.raw["metadata"]
-        self._sightings.forget(lease)
+        self._sightings.forget(lease.name)
         if VALUE not in lease.notes:
             unchanged = {"preconditions": {"uid": metadata["uid"], "resourceVersion": metadata["resourceVersion"]}}
             return self._api.call("DELETE", f"/{lease.name}", deadline, unchanged)
@@ -187,6 +202,7 @@ class KubernetesBackend(Backend):
         return self._write({"metadata": metadata | {"labels": labels, "annotations": notes}, "spec": {}}, deadline)
 
     def _write(self, body: Any, deadline: float) -> Lease | None:
+        body["metadata"].pop("ownerReferences", None)  # the garbage collector deletes a Lease with its owner
         # An update would create a Lease that has been deleted, if it did not carry the old one's uid.
         if "uid" in body["metadata"]:
             raw = self._api.call("PUT", f"/{body['metadata']['name']}", deadline, body, urgent=True)
@@ -218,9 +234,9 @@ class KubernetesBackend(Backend):
             lease = Lease.parse(raw)
             notes, before = lease.notes, known.pop(lease.name, None)
             if change == "DELETED":
-                self._sightings.forget(lease)
+                self._sightings.forget(lease.name)
             else:
-                self._sightings.lapses_in(lease)  # dates each renewal, so that the last one starts the countdown
+                self._lapses_in(lease)  # dates each renewal, so that the last one starts the countdown
                 known[lease.name] = hash((notes.get(CLAIM), notes.get(VALUE)))
             if change == "DELETED" or known[lease.name] != before:
                 key = notes.get(KEY, "")

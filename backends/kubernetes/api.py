@@ -12,7 +12,7 @@ from leaderlib.clock import now
 from leaderlib.errors import ConfigError
 
 from ..transport.http import HttpClient
-from ..transport.http_connection import Reply
+from ..transport.http_connection import Reply, parse_object
 from ..transport.streams import CONNECT_TIMEOUT, SILENCE, Stream
 from .credentials import Access, Credentials
 
@@ -30,9 +30,14 @@ class LeaseApi:
     def call(self, method: str, path: str, deadline: float, body: object = None, *, urgent: bool = False) -> Any:
         """None if the Lease is absent, or is not in the state that a write expected."""
         reply = self.request(method, self._leases(deadline) + path, deadline, body, urgent=urgent)
-        if reply.status == 409 or (reply.status == 404 and b'"kind":"leases"' in reply.body):
+        # The same codes from a gateway, or for a namespace that is missing, say nothing of the Lease.
+        if reply.status in (404, 409) and (_status(reply).get("details") or {}).get("kind") == "leases":
             return None
-        found = self.parse(reply)
+        if reply.status == 409 and _status(reply).get("reason") == "Conflict":
+            return None
+        found = self.parse(reply, "items" if path.startswith("?") else "metadata")
+        if found.get("kind") not in ("Lease", "LeaseList", "Status" if method == "DELETE" else "Lease"):
+            raise self._error(reply)
         for lease in found.get("items", [found] if found["kind"] == "Lease" else []):
             lease["age"] = _age(lease, reply)
         return found
@@ -50,8 +55,8 @@ class LeaseApi:
             if status != 200:
                 raise self._error(connection.reply(deadline))
             stream.in_place()
-            for event in map(json.loads, connection.lines(SILENCE)):
-                if event["type"] == "ERROR":
+            for event in map(parse_object, connection.lines(SILENCE)):
+                if event.get("type", "ERROR") == "ERROR":
                     return
                 yield event["type"], event["object"]
 
@@ -60,7 +65,7 @@ class LeaseApi:
 
     def request(self, method: str, path: str, deadline: float, body: object = None, *, urgent: bool = False) -> Reply:
         reply = self._send(method, path, deadline, body, urgent)
-        if reply.status != 403:
+        if reply.status != 403 or not _status(reply):
             return reply
         # A server that has just started denies everything, this probe too, until it has loaded the roles.
         probe = self._send("GET", "/readyz", deadline, None, urgent)
@@ -73,17 +78,22 @@ class LeaseApi:
         while True:
             access = self._credentials.get(deadline, refused=refused)
             client, headers = self._client(access), access.headers + _JSON
-            reply = client.request(method, access.prefix + path, headers, text, deadline, urgent=urgent)
+            try:
+                reply = client.request(method, access.prefix + path, headers, text, deadline, urgent=urgent)
+            except ConfigError:  # TLS, and a plugin may have a newer certificate
+                self._credentials.doubt(access)
+                raise
             if reply.status != 401 or refused:
                 return reply
             refused = access  # tokens rotate and expire
             if not access.headers:
                 client.disconnect()  # a client certificate is shown only once, when connecting
 
-    def parse(self, reply: Reply) -> Any:
-        if reply.status >= 300 or not reply.body.startswith(b"{"):
+    def parse(self, reply: Reply, field: str) -> Any:
+        """The body, which is the API server's own only if it has this field."""
+        if reply.status >= 300 or field not in (body := parse_object(reply.body)):
             raise self._error(reply)
-        return json.loads(reply.body)
+        return body
 
     def disconnect(self) -> None:
         for client in list(self._clients.values()):
@@ -107,18 +117,23 @@ class LeaseApi:
         return client
 
     def _error(self, reply: Reply) -> Exception:
-        kubernetes = f"Kubernetes at {reply.endpoint}"
-        try:
-            message = json.loads(reply.body)["message"][:400]
-        except (ValueError, LookupError):
-            message = reply.text
+        kubernetes, client = f"Kubernetes at {reply.endpoint}", self._clients[reply.endpoint]
+        if not (status := _status(reply)):
+            return client.unexpected(reply, "check the server's address, and any gateway before it")
+        message = str(status.get("message", ""))[:400]
         if reply.status == 401:
             return ConfigError(f"{kubernetes} refused the credentials: check the service account or the kubeconfig")
-        if reply.status == 403:
+        if reply.status == 403 and "cannot " in message:  # and not a quota or an admission policy
             return ConfigError(f"{kubernetes} denied permission ({message}): allow {', '.join(VERBS)} on leases")
         if reply.status < 500 and reply.status not in (408, 410, 429):
-            return ConfigError(f"{kubernetes} refused the request ({message})")
-        return self._clients[reply.endpoint].unavailable(reply, message)
+            return client.refused(reply, f"refused the request ({message})")
+        return client.unavailable(reply, message)
+
+
+def _status(reply: Reply) -> dict[str, Any]:
+    """The API server's account of a failure. Empty if the reply is not one."""
+    body = parse_object(reply.body)
+    return body if body.get("kind") == "Status" else {}
 
 
 def _age(lease: Any, reply: Reply) -> float:
@@ -126,4 +141,7 @@ def _age(lease: Any, reply: Reply) -> float:
     writes = [datetime.fromisoformat(f["time"]) for f in lease["metadata"].get("managedFields", ()) if "time" in f]
     if not writes or b"date" not in reply.headers:
         return float("inf")
-    return (parsedate_to_datetime(reply.headers[b"date"].decode()) - max(writes)).total_seconds()
+    try:
+        return (parsedate_to_datetime(reply.headers[b"date"].decode()) - max(writes)).total_seconds()
+    except (ValueError, TypeError):  # a gateway's own Date
+        return float("inf")

@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from leaderlib.clock import now, time_left
+from leaderlib.clock import time_left
+from leaderlib.contract import Refused
 from leaderlib.errors import ConfigError, Unavailable
 from leaderlib.url import Endpoint
 
-from ..transport.http import header
+from ..transport.http import header, versions
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-_TOKEN_FILE_AGE = 60  # the kubelet replaces a token minutes before it expires
 
 
 class Access(NamedTuple):
@@ -30,7 +30,12 @@ class Access(NamedTuple):
     server_name: str | None
     namespace: str
     headers: str
-    good_until: float = float("inf")
+    files: tuple[str, ...]
+    """Those that it was read from."""
+    versions: tuple[object, ...]
+    """Theirs, before they were read."""
+    context: str | None = None
+    """None for a pod's service account."""
 
     def __repr__(self) -> str:
         return f"<Access to {self.endpoint}>"
@@ -50,8 +55,9 @@ class Credentials:
 
     def get(self, deadline: float, *, refused: Access | None = None) -> Access:
         with self._lock:
-            if self._access and self._access is not refused and now() < self._access.good_until:
-                return self._access
+            access = self._access
+            if access and access is not refused and versions(access.files) == access.versions:
+                return access
             loading = self._loading
             if not loading or loading.done():
                 loading = Future()
@@ -61,15 +67,29 @@ class Credentials:
             return loading.result(time_left(deadline))
         except TimeoutError:
             raise Unavailable("the Kubernetes credentials were not ready in time") from None
+        except ConfigError:
+            if access and not refused:  # a file may be half written, and the old credentials may still serve
+                return access
+            raise
+
+    def doubt(self, access: Access) -> None:
+        """Load them again before the next request."""
+        with self._lock:
+            if self._access is access:
+                self._access = access._replace(versions=())
 
     def _load(self, loading: Future[Access]) -> None:
+        earlier = self._access
         in_pod = "KUBERNETES_SERVICE_HOST" in os.environ and (SERVICE_ACCOUNT / "token").exists()
         try:
-            if in_pod and not self._kubeconfig and not self._context:
-                self._access = _from_pod()
+            if not self._kubeconfig and not self._context and (earlier or in_pod):
+                access = _from_pod()
             else:
-                files = self._kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
-                self._access = _from_kubeconfig(files, self._context)
+                self._kubeconfig = self._kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
+                access = _from_kubeconfig(self._kubeconfig, self._context)
+            # `kubectl config use-context` must not move a running process to Leases that its rivals do not see.
+            self._context = access.context
+            self._access = access._replace(namespace=earlier.namespace) if earlier else access
             loading.set_result(self._access)
         except Exception as error:
             loading.set_exception(error)
@@ -78,13 +98,15 @@ class Credentials:
 def _from_pod() -> Access:
     """Three files, read directly: importing the client library for them would double a small process's memory."""
     endpoint = Endpoint(os.environ["KUBERNETES_SERVICE_HOST"], int(os.environ.get("KUBERNETES_SERVICE_PORT", 443)))
+    files = tuple(str(SERVICE_ACCOUNT / name) for name in ("token", "ca.crt"))
+    before = versions(files)
     try:
         token, namespace = ((SERVICE_ACCOUNT / name).read_text().strip() for name in ("token", "namespace"))
         tls = _trusting(str(SERVICE_ACCOUNT / "ca.crt"))
     except OSError as error:
         raise ConfigError(f"cannot read the service account in {SERVICE_ACCOUNT} ({error}): check its mount") from error
     headers = header("Authorization", f"Bearer {token}")
-    return Access(endpoint, "", tls, None, namespace, headers, now() + _TOKEN_FILE_AGE)
+    return Access(endpoint, "", tls, None, namespace, headers, files, before)
 
 
 _one_load: dict[int, threading.Lock] = {}  # by process, since a fork may copy one that is held
@@ -99,11 +121,16 @@ def _from_kubeconfig(files: str, context: str | None) -> Access:
         ) from error
 
     settings = library.Configuration()
+    read = tuple(os.path.expanduser(file) for file in files.split(os.pathsep))
+    before = versions(read)
     try:
         # The library writes embedded keys to files, and would lend ours to a load on another thread.
         with _one_load.setdefault(os.getpid(), threading.Lock()), tempfile.TemporaryDirectory() as folder:
             loader = library.KubeConfigLoader(library.KubeConfigMerger(files).config, context, temp_file_path=folder)
             loader.load_and_set(settings)
+            named = (settings.ssl_ca_cert, settings.cert_file, settings.key_file)
+            lasting = tuple(file for file in named if file and not file.startswith(folder))
+            read, before = read + lasting, before + versions(lasting)
             server = urlsplit(settings.host)
             tls = _trusting(settings.ssl_ca_cert) if server.scheme == "https" else None
             if tls and settings.cert_file:
@@ -116,7 +143,8 @@ def _from_kubeconfig(files: str, context: str | None) -> Access:
         ) from None
     token = next(iter(settings.api_key.values()), "").strip()
     if tls and not token and not settings.cert_file:
-        raise ConfigError(f"the kubeconfig {files} gave no credentials: check its user, and any plugin, with kubectl")
+        # The library only logs a plugin's failure, which may pass. The server has refused nothing yet.
+        raise Refused(f"the kubeconfig {files} gave no credentials: check its user, and any plugin, with kubectl")
     if not settings.verify_ssl:
         raise ConfigError(f"the kubeconfig {files} has insecure-skip-tls-verify: give certificate-authority instead")
     return Access(
@@ -126,6 +154,9 @@ def _from_kubeconfig(files: str, context: str | None) -> Access:
         settings.tls_server_name,
         loader.current_context["context"].get("namespace") or "default",
         header("Authorization", token) if token else "",
+        read,
+        before,
+        loader.current_context["name"],
     )
 
 

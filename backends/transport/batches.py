@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from leaderlib.clock import now
+from leaderlib.contract import Refused
 from leaderlib.errors import Unavailable
 
 Write = TypeVar("Write")
@@ -65,7 +66,7 @@ class Batches(Generic[Write, Result]):
     def _dispatch(self, batch: _Batch[Write, Result], deadline: float) -> None:
         try:
             batch.results.append(self._send(list(batch.writes.values()), deadline))
-        except Unavailable as error:
+        except (Unavailable, Refused) as error:  # a gateway may have passed the request on, so none is sent again
             batch.failure = str(error)
             raise
         except Exception:

@@ -118,7 +118,7 @@ class HttpClient:
     def unexpected(self, reply: Reply, cure: str) -> Refused | Unavailable:
         """The error for a reply that is not the service's own, such as a gateway's page. It proves nothing."""
         cause = f"{reply.status} {reply.text[:200]}".strip()
-        if reply.status >= 500 or reply.status in (408, 429):
+        if reply.status >= 500 or reply.status in (408, 429, 499):
             return self.unavailable(reply, cause)
         return self.refused(reply, f"gave an unexpected reply ({cause}): {cure}")
 

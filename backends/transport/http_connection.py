@@ -40,6 +40,15 @@ class Reply(NamedTuple):
             return None
 
 
+def parse_object(text: bytes) -> dict[str, Any]:
+    """Empty for anything but a JSON object."""
+    try:
+        parsed = json.loads(text)
+    except ValueError:
+        return {}
+    return parsed if isinstance(parsed, dict) else {}
+
+
 class Connection:
     """Used by one thread at a time, except for `abort`. Every failure is an OSError."""
 

@@ -20,6 +20,7 @@ from kazoo.protocol.serialization import (
     Create,
     Create2,
     Delete,
+    Exists,
     GetACL,
     GetChildren,
     GetData,
@@ -29,7 +30,7 @@ from kazoo.protocol.serialization import (
 from kazoo.security import OPEN_ACL_UNSAFE, make_digest_acl
 
 from leaderlib.clock import now
-from leaderlib.contract import Backend, Claim, Finding, Grant, Record, SessionGone
+from leaderlib.contract import Backend, Claim, Finding, Grant, Record, Refused, SessionGone
 from leaderlib.errors import ConfigError
 from leaderlib.url import Endpoint, Url
 
@@ -41,7 +42,13 @@ from .requests import Multi, Outcome, add_watch, get_ephemerals, remove_watches
 
 _PERSISTENT, _EPHEMERAL, _CONTAINER = 0, 1, 4
 _ANY_VERSION = -1
-_ANSWERS = (errors.NoNodeError, errors.NodeExistsError, errors.NotEmptyError, errors.NoWatcherError)
+_ANSWERS = (
+    errors.NoNodeError,
+    errors.NodeExistsError,
+    errors.NotEmptyError,
+    errors.NoWatcherError,
+    errors.BadVersionError,
+)
 
 # The end of a session is one transaction that lists its znodes. A server writes one of any size to its log, but
 # cannot read back more than 2 MiB, and then fails to start.
@@ -203,11 +210,15 @@ class ZooKeeperBackend(Backend):
         line = self._lines.get(guard.session, self._observer)
         with suppress(SessionGone):
             while True:
-                for write in SetData(path, value.encode(), _ANY_VERSION), Create(path, value.encode(), self._acl, 0):
-                    failed = self._multi(line, deadline, [*guarded, write]).failed
-                    if failed != len(guarded):
-                        return failed is None
-                self._make(line, path.rpartition("/")[0], deadline)
+                # The version fails a write that lands after a later one.
+                stat = _found(self._call(line, deadline, Exists(path, None))[0])
+                data = value.encode()
+                write = SetData(path, data, stat.version) if stat else Create(path, data, self._acl, _PERSISTENT)
+                outcome = self._multi(line, deadline, [*guarded, write])
+                if outcome.failed != len(guarded):
+                    return outcome.failed is None
+                if isinstance(outcome.error, errors.NoNodeError):
+                    self._make(line, path.rpartition("/")[0], deadline)
         return False
 
     def keys(self, kind: str, deadline: float) -> Collection[str]:
@@ -225,10 +236,15 @@ class ZooKeeperBackend(Backend):
         voters = _text(config[0]).count(":participant") if config else 0
         findings = [
             Finding("version", "ZooKeeper 3.6 or later"),
-            Finding("ensemble", f"{voters} voting servers" if voters else "one standalone server"),
+            Finding("ensemble", f"{voters} voting servers" if voters else "one standalone server")
+            if config
+            else Finding("ensemble", "unknown", "let this client read /zookeeper/config"),
         ]
         if voters > 1 and len(self._rotation.endpoints) == 1:
             findings.append(Finding("endpoints", "the URL names one server", "list them all, so that one may fail"))
+        if config and not voters and len(self._rotation.endpoints) > 1:
+            result = "the URL names several servers, but this one is in no ensemble, and shares no lock with them"
+            findings.append(Finding("endpoints", result, "list the servers of one ensemble"))
         if self._login and (found := self._fresh(GetACL(self._root), deadline)):
             exposed = any(acl.id.scheme == "world" and acl.acl_list != ["READ"] for acl in found[0])
             cure = f"setAcl -R {self._root} to this user alone" if exposed else ""
@@ -322,6 +338,11 @@ class ZooKeeperBackend(Backend):
         except OSError as error:
             connection.close()
             raise self._rotation.failure(connection.endpoint, error) from error
+        except ConfigError:
+            if len(self._rotation.endpoints) > 1:  # the setting may be this server's alone
+                connection.close()
+                self._rotation.leave(connection.endpoint)
+            raise
         return results
 
     def _translate(self, line: _Line, error: Exception) -> Exception:
@@ -338,7 +359,9 @@ class ZooKeeperBackend(Backend):
             return ConfigError("this ZooKeeper lacks persistent watches or getEphemerals: upgrade to 3.6 or later")
         if isinstance(error, errors.BadArgumentsError | errors.NoChildrenForEphemeralsError):
             return ConfigError(f"ZooKeeper cannot keep znodes under {self._root}: choose another chroot")
-        if isinstance(error, errors.QuotaExceededError | errors.SessionClosedRequireSaslError):
+        if isinstance(error, errors.QuotaExceededError):
+            return Refused(f"ZooKeeper's quota on {self._root}, or above it, is used up: raise it with setquota")
+        if isinstance(error, errors.SessionClosedRequireSaslError):
             return ConfigError(f"ZooKeeper refused the request ({type(error).__name__}): relax that server setting")
         return ConnectionError(str(error) or type(error).__name__)
 
@@ -360,13 +383,18 @@ class ZooKeeperBackend(Backend):
         number, password, timeout = (line.session or f"0:{'00' * 16}:{round(self.ttl * 1000)}").split(":")
         hello = Connect(0, 0, min(int(timeout), 2**31 - 1), int(number), bytes.fromhex(password), False)
         tls = self._url.tls_context() if self._secure else None
+        if line.session and not line.closing:
+            # Each server applies its own bounds to a session that it resumes, at once, whether or not its reply
+            # arrives. The leases count on the timeout that was first granted, so a new session asks first.
+            trial = hello._replace(session_id=0, passwd=bytes(16))
+            if Connection(endpoint, tls, trial, deadline, line.notify, closing=True).granted.time_out < int(timeout):
+                raise ConnectionError(f"{endpoint} would cut the session's timeout: give all one maxSessionTimeout")
         connection = Connection(endpoint, tls, hello, deadline, line.notify, closing=line.closing)
         try:
             if self._login and (refusal := connection.call(deadline, self._login)[0]):
                 raise self._translate(line, refusal) from refusal
             if line.session and connection.granted.time_out < int(timeout):
-                # Each server applies its own bounds, and the leases count on the timeout that was first granted.
-                raise ConfigError(f"ZooKeeper at {endpoint} cut the session's timeout: give all one maxSessionTimeout")
+                raise SessionGone  # another server behind the same address has cut it, so the leases must end now
         except BaseException:
             connection.close()
             raise

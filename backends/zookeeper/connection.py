@@ -27,6 +27,9 @@ from .requests import error_for
 
 _REQUEST_HEADER = struct.Struct("!iii")
 _EVENT_XID, _LOGIN_XID = -1, -4
+_LONGEST_FRAME = 2**28  # the first bytes of any text stand for more
+_UNREADABLE = (struct.error, ValueError, IndexError)
+_FOREIGN = "the answer is not ZooKeeper's"
 
 
 class Connection:
@@ -44,7 +47,8 @@ class Connection:
     ) -> None:
         """Open or resume a session. `notify` gets the path of each watch event, and None when the connection ends.
 
-        Raises SessionGone if the session has ended, which `closing` sees to.
+        Raises SessionGone if the session has ended, which `closing` sees to. A new session that is `closing` only
+        shows what the server would grant.
         """
         self.endpoint = endpoint
         self.broken = False
@@ -64,13 +68,19 @@ class Connection:
             frames = self._frames()
             try:
                 self.granted, _ = wire.Connect.deserialize(next(frames), 0)
-            except struct.error:
-                raise ConnectionError("the answer is not ZooKeeper's") from None
-            if self.granted.time_out <= 0:
-                raise SessionGone
+                if self.granted.protocol_version or (self.granted.time_out <= 0 and not hello.session_id):
+                    raise ConnectionError(_FOREIGN)
+                if self.granted.time_out <= 0:
+                    raise SessionGone
+                if closing and hello.session_id:
+                    _, _, code = wire.reply_header_struct.unpack_from(next(frames))
+                    raise ConnectionError(type(error_for(code)).__name__) if code else SessionGone
+            except _UNREADABLE:
+                raise ConnectionError(_FOREIGN) from None
             if closing:
-                _, _, code = wire.reply_header_struct.unpack_from(next(frames))
-                raise ConnectionError(type(error_for(code)).__name__) if code else SessionGone
+                self.broken = True
+                self._socket.close()
+                return
             self._reply_by = None
             threading.Thread(target=self._receive, args=(frames,), name="leaderlib-zookeeper", daemon=True).start()
         except BaseException:
@@ -103,9 +113,12 @@ class Connection:
                 raise TimeoutError from None
             if reply is None:
                 raise ConnectionError("the connection was closed")
-            _, _, code = wire.reply_header_struct.unpack_from(reply)
             parse = getattr(request, "deserialize", None)
-            results.append(error_for(code) if code else parse and parse(reply, wire.reply_header_struct.size))
+            try:
+                _, _, code = wire.reply_header_struct.unpack_from(reply)
+                results.append(error_for(code) if code else parse and parse(reply, wire.reply_header_struct.size))
+            except _UNREADABLE:
+                raise ConnectionError(_FOREIGN) from None
         return results
 
     def close(self) -> None:
@@ -148,10 +161,12 @@ class Connection:
             while len(buffer) >= (end := 4 + int.from_bytes(buffer[:4])):
                 yield bytes(buffer[4:end])
                 del buffer[:end]
+            if end > _LONGEST_FRAME:
+                raise ConnectionError(_FOREIGN)
 
     def _receive(self, frames: Iterator[bytes]) -> None:
         try:
-            with suppress(OSError, struct.error):
+            with suppress(OSError, *_UNREADABLE):
                 for frame in frames:
                     (xid,) = wire.int_struct.unpack_from(frame)
                     if xid == _EVENT_XID:
