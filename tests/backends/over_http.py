@@ -12,10 +12,21 @@ import pytest
 
 import leaderlib
 from leaderlib.clock import now
+from leaderlib.contract import Refused
 from tests.backends.probes import bare, outlives, refusal, watching
 from tests.servers.base import free_port
-from tests.servers.proxy import Proxy
+from tests.servers.proxy import Proxy, http_reply
 from tests.waiting import in_thread, until
+
+PAGE = "<html>lease not found, Permission denied, invalid session</html>"
+GATEWAY_REPLIES = [
+    *(http_reply(status, PAGE) for status in (200, 301, 400, 401, 403, 404, 409, 502)),
+    *(
+        http_reply(status, body, "application/json")
+        for status in (200, 404, 409)
+        for body in ("", "{}", "[]", "null", '{"message":"no route"}', '{"error":', '{"result":1}')
+    ),
+]
 
 
 def watch_threads():
@@ -113,6 +124,41 @@ class AnyServer:
             for thread in renewal, *readers:
                 thread.join()
 
+    def test_no_reply_of_a_gateway_is_taken_for_an_answer_or_remembered(self, server, client_of):
+        with server.behind_gateway() as (url, proxy):
+            client = client_of(url)
+            backend, held = client.backend, client.take("lock/x")
+            calls = [
+                (backend.open,),
+                (backend.renew, client.session, [held]),
+                (backend.renew, client.session, []),
+                (backend.claim, client.new("lock/y"), None),
+                (backend.claim, client.new("lock/y"), "next/y"),
+                (backend.read, "lock/x"),
+                (backend.load, "lock/x"),
+                (backend.store, held, "1"),
+                (backend.keys, "lock"),
+                (backend.diagnose,),
+                (backend.release, held),
+                (backend.close, client.session),
+            ]
+            for reply in GATEWAY_REPLIES:
+                proxy.answer(reply)
+                for call, *arguments in calls:
+                    with pytest.raises(leaderlib.Unavailable if b" 502 " in reply else Refused):
+                        call(*arguments, now() + 20)
+                proxy.heal()
+                assert held.id in backend.renew(client.session, [held], now() + 20)
+
+    def test_a_campaign_that_begins_at_a_gateways_404_leads_once_it_is_gone(self, server, connect_to):
+        with server.behind_gateway() as (url, proxy), connect_to(url) as coordinator:
+            proxy.answer(http_reply(404, PAGE))
+            elector = coordinator.elector("job")
+            elector.start(lambda _: None)
+            until(lambda: proxy.requests > 3)
+            proxy.heal()
+            until(lambda: elector.is_leader)
+
     def test_the_log_never_shows_a_session(self, server, caplog, namespace):
         caplog.set_level(logging.DEBUG, "leaderlib")
         with server.proxied() as (url, proxy), bare(url, namespace) as backend:
@@ -139,6 +185,12 @@ class SeveralEndpoints(AnyServer):
         url = f"{self.scheme}://127.0.0.1:{free_port()},localhost:{server.endpoints[0].port}"
         with connect_to(url).lock("job") as lease:
             assert lease.valid
+
+    def test_a_first_endpoint_that_gives_a_gateways_page_is_passed_over(self, server, connect_to):
+        with server.proxied() as (url, proxy):
+            proxy.answer(http_reply(404, PAGE))
+            with connect_to(f"{url},{server.hosts}").lock("job") as lease:
+                assert lease.valid
 
     def test_a_first_endpoint_that_never_answers_is_passed_over(self, server, connect_to):
         with socket.create_server(("127.0.0.1", 0)) as silent:

@@ -60,3 +60,14 @@ def watching(backend, topic):
     assert woken.wait(20)
     woken.clear()
     return woken
+
+
+def events_of(coordinator):
+    """A list that its events are added to."""
+    events = []
+    coordinator.on_event(events.append)
+    return events
+
+
+def until_a_renewal_fails(events):
+    until(lambda: any(event.kind == "renewal_failed" for event in events))

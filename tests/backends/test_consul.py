@@ -3,7 +3,6 @@ import json
 import logging
 import re
 import uuid
-from functools import partial
 
 import pytest
 
@@ -11,10 +10,10 @@ import leaderlib
 from leaderlib.clock import now
 from leaderlib.contract import Claim
 from tests.backends.over_http import SeveralEndpoints
-from tests.backends.probes import bare, outlives, refusal, watching
+from tests.backends.probes import bare, events_of, outlives, refusal, until_a_renewal_fails, watching
 from tests.servers.base import ROOT
 from tests.servers.consul import Consul
-from tests.waiting import in_thread, until, until_queued
+from tests.waiting import in_thread, until_queued
 
 pytestmark = pytest.mark.xdist_group("consul-own")
 
@@ -50,8 +49,7 @@ def stored(server, namespace):
 
 
 class TestConsul(SeveralEndpoints):
-    kind, scheme = Consul, "consul"
-    durable = staticmethod(partial(Consul, durable=True))
+    kind, durable, scheme = Consul, Consul, "consul"
 
 
 def test_the_stored_layout_is_pinned(server, namespace, connect_to, stored):
@@ -119,7 +117,7 @@ def test_names_that_a_url_would_normalise_stay_apart(server, connect_to):
 
 
 def test_a_watch_survives_an_index_that_goes_backwards(namespace, connect_to):
-    with Consul() as consul, bare(consul.url, namespace) as backend:
+    with Consul(durable=False) as consul, bare(consul.url, namespace) as backend:
         for _ in range(100):
             consul.api("PUT", f"kv/{namespace}/lock/job/value", "x")
         woken = watching(backend, "lock/job")
@@ -127,9 +125,8 @@ def test_a_watch_survives_an_index_that_goes_backwards(namespace, connect_to):
         consul.daemons[0].start()  # empty, since it keeps its data in memory
         consul.wait()
         assert woken.wait(20)
-        with connect_to(consul.url) as coordinator, coordinator.lock("job"):
-            until(lambda: backend.read("lock/job", now() + 20))
-            woken.clear()
+        woken.clear()
+        consul.api("PUT", f"kv/{namespace}/lock/job/value", "y")
         assert woken.wait(20)
 
 
@@ -171,9 +168,26 @@ def test_a_denial_is_never_taken_for_a_lost_race_or_a_free_name(guarded, token, 
         connect_to(url, namespace="other").elector("job").leader()
 
 
-def test_a_server_that_forgets_on_restart_is_reported(server, namespace):
-    with bare(server.url, namespace) as backend:
-        assert [finding.check for finding in backend.diagnose(now() + 20) if finding.cure] == ["storage"]
+def test_a_token_that_is_withdrawn_for_a_while_costs_no_lease(guarded, token, connect_to):
+    [listed] = [
+        found
+        for each in guarded.api("GET", "acl/tokens")
+        if (found := guarded.api("GET", f"acl/token/{each['AccessorID']}"))["SecretID"] == token
+    ]
+    coordinator = connect_to(f"{guarded.url}?token={token}")
+    events = events_of(coordinator)
+    with coordinator.lock("job") as lease:
+        guarded.api("DELETE", f"acl/token/{listed['AccessorID']}")
+        until_a_renewal_fails(events)
+        guarded.api("PUT", "acl/token", {"SecretID": token, "Policies": listed["Policies"]})
+        outlives(lease, 1)
+
+
+def test_storage_is_reported_unless_it_is_seen_to_last(server, guarded, token, namespace):
+    with Consul(durable=False) as dev:
+        for url, problems in (server.url, []), (dev.url, ["storage"]), (f"{guarded.url}?token={token}", ["storage"]):
+            with bare(url, namespace) as backend:
+                assert [finding.check for finding in backend.diagnose(now() + 20) if finding.cure] == problems
 
 
 @pytest.mark.parametrize("url", ["consul://host/path", "consul://a:b@host", "consul://host?token=a%0D%0Ab:c"])
@@ -184,7 +198,7 @@ def test_a_url_that_cannot_work_is_refused_before_any_io(url):
 
 def test_a_hundred_waiters_fit_in_the_connections_of_one_address(connect_to):
     def use(coordinator):
-        with coordinator.lock("job") as lease:
+        with coordinator, coordinator.lock("job") as lease:  # closed, since one that is idle keeps its connections
             return lease.token
 
     with Consul() as consul:

@@ -1,11 +1,14 @@
 """Consul ends a session while its holder still believes in it."""
 
-import signal
+import contextlib
 import threading
+import uuid
 
 import pytest
 
 from leaderlib.clock import now
+from leaderlib.contract import Claim, NotYet
+from tests.backends.probes import bare
 from tests.children import Child
 from tests.servers.consul import Consul
 from tests.waiting import in_thread, until
@@ -16,7 +19,7 @@ TTL = 4
 
 @pytest.fixture(scope="module")
 def server():
-    with Consul(session_ttl_min="1s", durable=True) as consul:
+    with Consul(session_ttl_min="1s") as consul:
         yield consul
 
 
@@ -48,7 +51,7 @@ def test_rivals_that_try_without_pause_never_overlap_a_holder_whose_session_is_d
 
 @pytest.mark.parametrize("end", ["destroyed", "deregistered"])
 def test_a_holder_is_waited_out_though_consul_has_forgotten_the_lock_delay(namespace, connect_to, end):
-    with Consul(session_ttl_min="1s", durable=True) as consul, consul.proxied() as (url, proxy):
+    with Consul(session_ttl_min="1s") as consul, consul.proxied() as (url, proxy):
         lease = connect_to(url, ttl=6).elector("job").try_acquire()
         rival = connect_to(consul.url, ttl=1)
         proxy.hold()
@@ -61,6 +64,26 @@ def test_a_holder_is_waited_out_though_consul_has_forgotten_the_lock_delay(names
         assert not take_and_look(rival, "job", lease)
         proxy.heal()
         rival.close()
+
+
+def test_a_holder_is_waited_out_when_a_dev_agent_restarts_empty(connect_to, monkeypatch):
+    monkeypatch.setattr("leaderlib.backends.consul._RESTART_GUARD", 4, raising=False)
+    with Consul(durable=False) as consul, consul.proxied() as (url, proxy):
+        lease = connect_to(url, ttl=60).elector("job").try_acquire()
+        proxy.hold()
+        consul.daemons[0].kill()
+        consul.daemons[0].start()
+        consul.wait()
+        with connect_to(consul.url) as rival, rival.lock("job"):
+            assert not lease.valid
+
+        def waits():
+            with bare(consul.url, uuid.uuid4().hex) as backend, contextlib.suppress(NotYet):
+                claim = Claim(backend.open(now() + 20).session, "lock/x", "7", '{"id":"7"}')
+                return not backend.claim(claim, None, now() + 20)
+            return True
+
+        until(lambda: not waits())  # a newcomer need not have seen the start
 
 
 def test_the_names_of_a_dead_session_are_waited_out_together(server, namespace, connect_to, children):
@@ -82,6 +105,5 @@ def die_holding(server, namespace, children, names):
     child = children(Child.python(code, url=server.url, ttl=TTL, namespace=namespace))
     until(lambda: all(server.api("GET", f"kv/{namespace}/lock/{name}/claim") for name in names), 60)
     session = session_of(server, namespace, names[0])
-    child.process.send_signal(signal.SIGKILL)
-    child.process.wait()
+    child.kill()
     server.api("PUT", f"session/destroy/{session}")

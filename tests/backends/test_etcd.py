@@ -14,10 +14,13 @@ import leaderlib
 from leaderlib.clock import now
 from leaderlib.contract import Claim
 from tests.backends.over_http import SeveralEndpoints
-from tests.backends.probes import bare, outlives, refusal, watching
+from tests.backends.probes import bare, events_of, outlives, refusal, until_a_renewal_fails, watching
+from tests.children import LEADERLIB, Child
 from tests.servers.base import ROOT
+from tests.servers.certificates import Certificates
 from tests.servers.etcd import Etcd
-from tests.waiting import until
+from tests.servers.proxy import http_reply
+from tests.waiting import until, until_queued
 
 pytestmark = pytest.mark.xdist_group("etcd-own")
 
@@ -62,7 +65,9 @@ def test_the_stored_layout_is_pinned(server, namespace, connect_to, stored):
         backend.claim(Claim(session, "queue/x", "7", '{"id":"7"}', shared=True), None, now() + 20)
         backend.claim(guard := Claim(session, "lock/x", "8", '{"id":"8"}'), None, now() + 20)
         backend.store(guard, "v", now() + 20)
-    assert stored() == [f"/{namespace}/{path}" for path in ("lock/x/claim", "lock/x/value", "queue/x/claim/7")]
+    paths = "lock/x/claim", "lock/x/marker", "lock/x/value", "queue/x/claim/7"
+    assert stored() == [f"/{namespace}/{path}" for path in paths]
+    assert server.ctl("get", f"/{namespace}/lock/x/marker", "--print-value-only") == '{"id":"8","v":1,"ttl":30}\n'
 
 
 def test_the_lease_follows_the_servers_minimum_ttl(server, namespace):
@@ -85,7 +90,7 @@ def test_a_successor_in_the_same_session_does_not_vouch_for_a_deleted_claim(serv
         claims = [Claim(session, f"lock/{n % 100}", f"c{n}", f'{{"id":"c{n}"}}') for n in range(101)]
         for claim in claims:
             if claim is claims[-1]:
-                server.ctl("del", f"/{namespace}/lock/0/claim")
+                server.ctl("del", "--prefix", f"/{namespace}/lock/0/")
             claim.token = backend.claim(claim, None, now() + 20).token
         assert set(backend.renew(session, claims, now() + 20)) == {claim.id for claim in claims[1:]}
 
@@ -98,7 +103,7 @@ def test_a_deposed_leader_cannot_revoke_the_claims_of_a_session_that_has_renewed
         for claim in claims:
             claim.token = backend.claim(claim, None, now() + 20).token
         *listed, late = claims
-        [known] = etcd.ctl("lease", "list").split()[3:]
+        known = etcd.ctl("lease", "list").split()[3:]
         etcd.daemons[0].kill()  # a restart begins a new term
         etcd.daemons[0].start()
         etcd.wait()
@@ -110,7 +115,9 @@ def test_a_deposed_leader_cannot_revoke_the_claims_of_a_session_that_has_renewed
         assert set(until(renewed)) == {claim.id for claim in listed}
         assert backend.claim(late, None, now() + 20).token == late.token
         backend._replace_lease(session, backend._lease(session).term, now() + 20)  # as after a lost reply
-        etcd.ctl("lease", "revoke", known)
+        for id in known:
+            etcd.ctl("lease", "revoke", id)
+        assert etcd.ctl("get", "--prefix", "--keys-only", f"/{namespace}/").count("/marker") == len(claims)
         assert [guard.read(claim.key, now() + 20)[0].token for claim in claims] == [claim.token for claim in claims]
         guard.close(session, now() + 20)
         assert not guard.keys("lock", now() + 20)
@@ -177,6 +184,96 @@ def test_a_full_server_is_reported(namespace):
             etcd.ctl("put", "a", "b")
         assert "out of space" in refusal(etcd.url)
         assert [finding.check for finding in backend.diagnose(now() + 20) if finding.cure] == ["alarms"]
+
+
+@pytest.mark.parametrize("key", ["claim", "marker"])
+def test_a_holder_whose_etcd_lease_is_revoked_is_waited_out(server, namespace, connect_to, key):
+    with server.proxied() as (url, proxy):
+        lease = connect_to(url, ttl=3).elector("job").try_acquire()
+        proxy.hold()
+        [entry] = json.loads(server.ctl("get", f"/{namespace}/lock/job/{key}", "--write-out=json"))["kvs"]
+        server.ctl("lease", "revoke", f"{entry['lease']:x}")
+        rival = connect_to(server.url, ttl=2).elector("job")
+        successor = until(rival.try_acquire)
+        assert not lease.valid
+        assert successor.token > lease.token
+
+
+def test_a_marker_that_a_live_session_keeps_blocks_its_name_for_one_ttl(server, namespace, client_of):
+    a, b = client_of(server.url), client_of(server.url)
+    a.take("lock/x")
+    server.ctl("put", f"/{namespace}/lock/x/marker", '{"id":"7","v":1,"ttl":1}', "--ignore-lease")
+    server.ctl("del", f"/{namespace}/lock/x/claim")
+    started = now()
+    until(lambda: b.claim(b.new("lock/x")))
+    assert 1 <= now() - started < 15
+
+
+def test_an_election_goes_on_through_a_quota_alarm(connect_to):
+    with Etcd("--quota-backend-bytes=500000") as etcd:
+        leases = []
+        leader = connect_to(etcd.url, ttl=6).elector("job")
+        leader.start(leases.append)
+        until(lambda: leases)
+        newcomer = connect_to(etcd.url)
+        events = events_of(newcomer)
+        assert newcomer.elector("job").leader()
+        with contextlib.suppress(subprocess.CalledProcessError):
+            for _ in range(100):
+                etcd.ctl("put", "junk", "x" * 120_000)
+        standby = newcomer.elector("job")
+        standby.start(leases.append)
+        outlives(leases[0], 4)  # longer than it could last unrenewed
+        assert any(event.kind == "refused" and "alarm disarm" in event.reason for event in events)
+        revision = json.loads(etcd.ctl("get", "junk", "--keys-only", "--write-out=json"))["header"]["revision"]
+        for command in f"compact --physical {revision}", "defrag", "alarm disarm":
+            etcd.ctl(*command.split())
+        leader.stop()
+        until(lambda: standby.is_leader)
+        standby.stop()
+
+
+def test_a_learner_among_the_endpoints_is_passed_over(server, connect_to):
+    refusal = '{"code":9,"message":"etcdserver: rpc not supported for learner"}'  # as etcd 3.6 sends it
+    with server.proxied() as (url, proxy):
+        proxy.answer(http_reply(400, refusal, "application/json"))
+        with connect_to(f"{url},{server.hosts}").lock("job") as lease:
+            outlives(lease, 1)
+
+
+def test_a_password_that_is_wrong_for_a_while_costs_no_lease(guarded, connect_to):
+    def set_password(password):
+        command = guarded.command("--user=root:root", "user", "passwd", "my-app", "--interactive=false")
+        subprocess.run(command, input=f"{password}\n", text=True, check=True, capture_output=True)
+
+    coordinator = connect_to(guarded.url, namespace="leaderlib")
+    events = events_of(coordinator)
+    with coordinator.lock("job") as lease:
+        try:
+            set_password("another")
+            until_a_renewal_fails(events)
+        finally:
+            set_password(PASSWORD)
+        outlives(lease, 1)
+
+
+def test_a_certificate_may_be_renewed_while_etcd_restarts_trusting_only_the_new_one(tmp_path, connect_to, children):
+    old, new = Certificates(tmp_path / "live"), Certificates(tmp_path / "new")
+    with Etcd(tls=old) as etcd:
+        holder = connect_to(etcd.url, namespace="leaderlib", ttl=30)
+        events = events_of(holder)
+        with holder.lock("job") as lease:
+            waiter = children(Child([*LEADERLIB, "run", "job", "--wait", "--", "true"], LEADERLIB_URL=etcd.url))
+            until_queued(holder, "job")
+            etcd.daemons[0].kill()
+            etcd.daemons[0].command += [f"--cert-file={new.server_cert}", f"--key-file={new.server_key}"]
+            etcd.daemons[0].command += [f"--trusted-ca-file={new.ca}"]
+            etcd.daemons[0].start()
+            until(lambda: any("certificate" in event.reason for event in events))
+            for file in "ca", "client_cert", "client_key":
+                getattr(old, file).write_bytes(getattr(new, file).read_bytes())
+            outlives(lease, 1)
+        assert waiter.wait(30) == 0, waiter.errors
 
 
 @pytest.mark.parametrize("url", ["etcd://host/path", "etcd://user@host", "etcd://host?ca=x", "etcd://"])

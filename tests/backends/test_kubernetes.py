@@ -8,12 +8,14 @@ import uuid
 import pytest
 
 import leaderlib
-from leaderlib.backends.kubernetes import credentials
+from leaderlib.backends.kubernetes import api, credentials
 from leaderlib.clock import now
 from leaderlib.contract import Claim, NotYet
 from tests.backends.over_http import AnyServer
-from tests.backends.probes import bare, outlives, refusal
+from tests.backends.probes import bare, events_of, outlives, refusal, until_a_renewal_fails
+from tests.servers.base import free_port
 from tests.servers.kubernetes import Kubernetes
+from tests.servers.proxy import http_reply
 from tests.waiting import until
 
 pytestmark = pytest.mark.xdist_group("kubernetes-own")
@@ -170,6 +172,60 @@ def test_a_credential_plugin_is_run_again_when_its_token_is_refused(server, conn
     config = server.kubeconfig({"exec": {"apiVersion": version, "command": "sh", "args": ["-c", script]}})
     with connect_to(url_of(config)).lock("job") as lease:
         assert lease.valid
+
+
+def test_a_passing_401_costs_no_lease(server, connect_to):
+    denial = json.dumps({"kind": "Status", "message": "Unauthorized", "reason": "Unauthorized", "code": 401})
+    with server.behind_gateway() as (url, proxy), connect_to(url) as coordinator:
+        events = events_of(coordinator)
+        with coordinator.lock("job") as lease:
+            proxy.answer(http_reply(401, denial, "application/json"))
+            until_a_renewal_fails(events)
+            proxy.heal()
+            outlives(lease, 1)
+
+
+def test_a_campaign_that_begins_while_its_plugin_fails_leads_once_it_works(server, connect_to, tmp_path):
+    version = "client.authentication.k8s.io/v1"
+    script = f"cd {tmp_path}; echo >> runs; cat credential"
+    config = server.kubeconfig({"exec": {"apiVersion": version, "command": "sh", "args": ["-c", script]}})
+    elector, runs = connect_to(url_of(config)).elector("job"), tmp_path / "runs"
+    elector.start(lambda _: None)
+    until(lambda: runs.exists() and len(runs.read_text()) > 1)
+    credential = {"apiVersion": version, "kind": "ExecCredential", "status": {"token": server.token}}
+    (tmp_path / "credential").write_text(json.dumps(credential))
+    until(lambda: elector.is_leader)
+
+
+def test_a_kubeconfig_is_read_again_but_never_moves_a_process_to_other_leases(server, connect_to):
+    path = server.kubeconfig(port=free_port())
+    coordinator = connect_to(url_of(path), connect_timeout=3)
+    with pytest.raises(leaderlib.Unavailable):
+        coordinator.elector("job").leader()
+    config = json.loads(server.admin.read_text())
+    config["contexts"][0]["context"]["namespace"] = "default"
+    path.write_text(json.dumps(config | {"current-context": "another"}))
+    with connect_to(server.url).lock("job") as lease:
+        assert coordinator.elector("job").leader().token == lease.token
+
+
+def test_a_lease_is_kept_from_the_garbage_collector(server, connect_to, stored):
+    owner = {"apiVersion": "v1", "kind": "Pod", "name": "gone", "uid": str(uuid.uuid4())}
+    patch = json.dumps({"metadata": {"ownerReferences": [owner]}})
+    with connect_to(server.url, ttl=6).lock("job"):
+        server.kubectl("patch", "lease", stored()[0]["metadata"]["name"], "--type=merge", f"--patch={patch}")
+        until(lambda: "ownerReferences" not in stored()[0]["metadata"])
+
+
+@pytest.mark.parametrize("step", [3600, -3600])
+def test_a_step_of_the_servers_clock_neither_frees_a_name_nor_keeps_it(
+    server, namespace, connect_to, monkeypatch, step
+):
+    age = api._age
+    monkeypatch.setattr(api, "_age", lambda *arguments: age(*arguments) + step)  # Go ignores a preloaded clock
+    dead, started = abandon(server, namespace, "lock/job"), now()
+    assert connect_to(server.url).elector("job").try_acquire().token > dead.token
+    assert now() - started >= 2
 
 
 def test_an_embedded_client_certificate_logs_in_and_leaves_no_file(server, connect_to, tmp_path, monkeypatch):

@@ -19,6 +19,7 @@ from leaderlib.contract import SessionGone
 from tests.backends.probes import failure
 from tests.conformance.test_contract import Client, soon
 from tests.servers.base import free_port
+from tests.servers.clock import SteppedClock
 from tests.servers.zookeeper import ZooKeeper, ask, tls_settings
 from tests.waiting import until
 
@@ -177,6 +178,41 @@ def test_a_restart_keeps_the_lease_the_watches_and_the_order_of_tokens(connect_t
         assert woken.wait(20)
         assert rival.acquire(timeout=20).token > lease.token
         rival.resign()
+
+
+def test_a_server_with_a_smaller_timeout_cannot_end_a_session_early(connect_to):
+    with ZooKeeper() as server, server.proxied() as (url, proxy):
+        lease = connect_to(url, ttl=30).elector("x").acquire()
+        server.daemons[0].kill()
+        [config] = server.folder.glob("*/zoo.cfg")
+        config.write_text(config.read_text().replace("maxSessionTimeout=120000", "maxSessionTimeout=1000"))
+        proxy.hold("replies")  # so the holder never learns what that server grants
+        server.daemons[0].start()
+        server.wait()
+        sent = proxy.requests
+        until(lambda: proxy.requests > sent)
+        time.sleep(0.2)
+        proxy.hold()
+        with pytest.raises(leaderlib.Busy):
+            connect_to(server.url).elector("x").acquire(timeout=2.5)
+        proxy.heal()
+        lease.release()
+
+
+def test_a_step_of_the_servers_clock_ends_no_session_early(connect_to, tmp_path):
+    clock = SteppedClock(tmp_path)
+    with ZooKeeper(prefix=clock.prefix) as server, server.proxied() as (url, proxy):
+        lease = connect_to(url, ttl=3).elector("x").acquire()
+        proxy.hold()
+        clock.set(3600)
+        with connect_to(server.url) as rival, rival.lock("x", timeout=20) as successor:
+            assert not lease.valid
+            assert successor.token > lease.token
+
+
+def test_servers_that_are_no_ensemble_are_reported(server, client_of):
+    a = client_of(f"{server.url},127.0.0.1:{free_port()}")
+    assert [finding.check for finding in a.backend.diagnose(soon()) if finding.cure] == ["endpoints"]
 
 
 def test_endpoints_that_are_down_or_silent_are_passed_over(server, connect_to):

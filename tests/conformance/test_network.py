@@ -6,6 +6,8 @@ import pytest
 
 import leaderlib
 from leaderlib.clock import now
+from tests.backends.probes import events_of, outlives, until_a_renewal_fails
+from tests.servers.proxy import http_reply
 from tests.waiting import in_thread, records, until
 
 pytestmark = pytest.mark.network
@@ -113,6 +115,25 @@ def test_a_member_that_was_cut_off_rejoins(connect, link):
         link.heal()
         until(lambda: [member.token > before.token for member in group.members()] == [True], 60)
     assert group.members() == []
+
+
+def test_a_passing_garbage_answer_ends_no_election(connect, link):
+    coordinators, leases = [connect(link.url, ttl=10) for _ in range(2)], []
+    events = [events_of(coordinator) for coordinator in coordinators]
+    leader, standby = (coordinator.elector("job") for coordinator in coordinators)
+    leader.start(leases.append)
+    until(lambda: leases, 60)
+    standby.start(leases.append)
+    observer = connect()
+    until(lambda: records(observer, "next/job"))
+    link.answer(http_reply(404, "<html><body>404 Not Found</body></html>"))
+    for seen in events:
+        until_a_renewal_fails(seen)
+    link.heal()
+    outlives(leases[0], 1)
+    leader.stop()
+    until(lambda: standby.is_leader)
+    standby.stop()
 
 
 def _patiently(call):

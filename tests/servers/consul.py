@@ -35,13 +35,13 @@ def command(name, folder, client, *, gossip, rpc_port, peers=(), scheme="http", 
 class Consul(Service):
     """With `tls`, a Certificates, it demands a client certificate and shows the one named by `shows`.
 
-    A single server keeps its data on disk only if it is `durable`.
+    A single server that is not `durable` runs with -dev.
     """
 
     ttl = 10
     root_token = "5b0e3c0a-6f0b-4d6e-9d55-0c2f0d6f7a11"
 
-    def __init__(self, *, members=1, host="127.0.0.1", tls=None, shows="server", acl=False, durable=False, **config):
+    def __init__(self, *, members=1, host="127.0.0.1", tls=None, shows="server", acl=False, durable=True, **config):
         super().__init__()
         self.flags = [] if durable or members > 1 else ["-dev", "-log-level=info", "-grpc-port=-1"]
         self.scheme = "https" if tls else "http"
@@ -63,6 +63,8 @@ class Consul(Service):
     @property
     def failover(self):
         return 3 * self.ttl + 1
+
+    behind_gateway = Service.proxied
 
     def start(self):
         peers = [Endpoint("127.0.0.1", free_port()) for _ in self.endpoints]

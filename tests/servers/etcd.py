@@ -36,6 +36,8 @@ class Etcd(Service):
             cert, key = getattr(tls, f"{shows}_cert"), getattr(tls, f"{shows}_key")
             self.flags += [f"--cert-file={cert}", f"--key-file={key}", f"--trusted-ca-file={tls.ca}"]
 
+    behind_gateway = Service.proxied
+
     def start(self):
         peers = {f"m{number}": Endpoint("127.0.0.1", free_port()) for number in range(len(self.endpoints))}
         for name, client in zip(peers, self.endpoints, strict=True):
@@ -47,7 +49,10 @@ class Etcd(Service):
 
     def ctl(self, *arguments):
         """The output of etcdctl."""
+        return subprocess.check_output(self.command(*arguments), text=True, stderr=subprocess.PIPE)
+
+    def command(self, *arguments):
         options = ["--endpoints=" + ",".join(f"{self.scheme}://{endpoint}" for endpoint in self.endpoints)]
         if self.tls:
             options += [f"--cert={self.tls.client_cert}", f"--key={self.tls.client_key}", "--insecure-skip-tls-verify"]
-        return subprocess.check_output([program("etcdctl"), *options, *arguments], text=True, stderr=subprocess.PIPE)
+        return [program("etcdctl"), *options, *arguments]

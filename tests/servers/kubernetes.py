@@ -9,7 +9,7 @@ import uuid
 
 import trustme
 
-from tests.servers.base import ROOT, Service, free_port, program
+from tests.servers.base import ROOT, Daemon, Service, free_port, program
 from tests.servers.certificates import Certificates
 from tests.servers.etcd import Etcd
 from tests.servers.proxy import Proxy
@@ -89,6 +89,20 @@ class Kubernetes(Service):
         options = [f"--kubeconfig={self.admin}", f"--cache-dir={self.folder}/cache"]
         command = [program("kubectl", "kubernetes"), *options, *arguments]
         return subprocess.check_output(command, input=input, text=True, stderr=subprocess.PIPE)
+
+    @contextlib.contextmanager
+    def behind_gateway(self):
+        """Like `proxied`, but the proxy sees plain HTTP, as an ingress does."""
+        port = free_port()
+        options = [f"--kubeconfig={self.kubeconfig()}", f"--cache-dir={self.folder}/cache", f"--port={port}"]
+        gateway = Daemon([program("kubectl", "kubernetes"), "proxy", *options], self.folder / "gateway.log").start()
+        try:
+            gateway.wait_until(lambda: f":{port}" in gateway.log.read_text())
+            with Proxy() as proxy:
+                config = self.kubeconfig(server=f"http://127.0.0.1:{proxy.route(port)}")
+                yield f"kubernetes://?kubeconfig={config}", proxy
+        finally:
+            gateway.kill()
 
     @contextlib.contextmanager
     def proxied(self):

@@ -7,6 +7,23 @@ import threading
 import time
 
 
+def http_reply(status, body, kind="text/html"):
+    return f"HTTP/1.1 {status} Status\r\nContent-Type: {kind}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+
+
+class Straggler:
+    """One write of a client, which is overtaken by all that it sends on other connections."""
+
+    def __init__(self):
+        self.caught, self.freed, self.answered = threading.Event(), threading.Event(), threading.Event()
+
+    def land(self):
+        """Deliver it, and give the server time to act on it."""
+        self.freed.set()
+        if self.caught.is_set():
+            self.answered.wait(2)
+
+
 class Proxy:
     """Bytes that `hold` stops are delivered after `heal`, as TCP would retransmit them after a partition."""
 
@@ -17,6 +34,9 @@ class Proxy:
         """How many times a client has written."""
         self._open = {"requests": threading.Event(), "replies": threading.Event()}
         self._listeners = []
+        self._answer = None
+        self._due = {}
+        self._stragglers = {}
         self._sockets = set()
         self.heal()
 
@@ -28,6 +48,8 @@ class Proxy:
             _shut(listener)
         self.reset()
         self.heal()
+        for straggler in list(self._stragglers.values()):
+            straggler.freed.set()
 
     @property
     def connections(self):
@@ -45,7 +67,18 @@ class Proxy:
         for direction in directions or self._open:
             self._open[direction].clear()
 
+    def answer(self, reply):
+        """Like a broken gateway: meet each request with these bytes, until `heal`. Only HTTP is kept alive."""
+        self._answer = reply
+
+    def delay_one(self, number):
+        """Keep back the `number`th write from now on, counting from 1, with the rest of its connection."""
+        straggler = Straggler()
+        self._due = {self.requests + number: straggler}
+        return straggler
+
     def heal(self):
+        self._answer = None
         for gate in self._open.values():
             gate.set()
 
@@ -74,8 +107,25 @@ class Proxy:
         sender = _background(self._deliver, line, sink, direction)
         with contextlib.suppress(OSError):
             while data := source.recv(65536):
-                self.requests += direction == "requests"
+                if direction == "requests":
+                    self.requests += 1
+                    if reply := self._answer:
+                        source.sendall(reply)
+                        if b" HTTP/1.1\r\n" in data:
+                            continue
+                        break
+                    if (straggler := self._due.pop(self.requests, None)) and not straggler.freed.is_set():
+                        self._stragglers[sink] = straggler
+                        straggler.caught.set()
+                        straggler.freed.wait()
+                        line.put((0, data))
+                        straggler.answered.wait(2)  # a server may drop the request of a client that has hung up
+                        continue
+                elif straggler := self._stragglers.get(source):
+                    straggler.answered.set()
                 line.put((time.monotonic() + self.delay, data))
+        if direction == "replies" and (straggler := self._stragglers.get(source)):
+            straggler.answered.set()
         line.put(None)
         sender.join()
 

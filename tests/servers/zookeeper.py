@@ -61,8 +61,9 @@ def ask(node, word):
 
 
 class ZooKeeper(Service):
-    def __init__(self, size=1, host="127.0.0.1", settings=None):
+    def __init__(self, size=1, host="127.0.0.1", settings=None, prefix=()):
         super().__init__()
+        self.prefix = prefix
         self.nodes = [Node(host, free_port(), free_port(), free_port()) for _ in range(size)]
         self.settings = settings
         self.hosts = ",".join(f"[{host}]:{n.port}" if ":" in host else f"{host}:{n.port}" for n in self.nodes)
@@ -71,7 +72,7 @@ class ZooKeeper(Service):
     def start(self):
         peers = self.nodes if len(self.nodes) > 1 else ()
         for node in self.nodes:
-            self.spawn(zookeeper_command(self.folder / str(node.port), node, peers, self.settings))
+            self.spawn(zookeeper_command(self.folder / str(node.port), node, peers, self.settings), prefix=self.prefix)
         self.wait()
 
     def wait(self):
