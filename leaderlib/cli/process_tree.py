@@ -51,12 +51,15 @@ class ProcessTree:
         if not self._kills_any_user:
             linux.forbid_new_privileges()
 
-    def signal(self, number: int) -> None:
-        """Signal each descendant that can be seen now."""
+    def descendants(self) -> list[int]:
+        """Those that can be seen now, parents first."""
         found = self._children(os.getpid())
-        for pid in found:  # all are listed first, since a death moves the children to another parent
-            found += self._children(pid)
         for pid in found:
+            found += self._children(pid)
+        return found
+
+    def signal(self, number: int) -> None:
+        for pid in self.descendants():
             with contextlib.suppress(OSError):
                 os.kill(pid, number)
 

@@ -2,8 +2,8 @@
 
 The wrapper only keeps moving two deadlines, so a frozen wrapper lets them pass. A killed one closes the connection.
 The supervisor has its own process group, so that a signal to the wrapper's spares it, and it adopts every orphan, so
-that no descendant escapes. If it is frozen itself, a kernel timer wakes it at the deadline. It holds the guard's pipe,
-so the name is not freed before it has finished.
+that no descendant escapes. If it is frozen itself, a kernel timer wakes it; if it is killed, the kernel kills every
+descendant that it has seen. It holds the guard's pipe, so the name is not freed before it has finished.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from leaderlib.cli import linux
+from leaderlib.cli.kill_switch import KillSwitch
 from leaderlib.cli.process_tree import ProcessTree
 from leaderlib.clock import now
 
@@ -26,6 +27,8 @@ LEFTOVER_SECONDS = 1.0
 """From SIGTERM to SIGKILL, for what the command leaves behind."""
 
 _SHORTEST_WAIT = 0.002
+_LOOK_INTERVAL = 0.25
+"""How often new descendants are put on the kill switch."""
 
 
 class Start(NamedTuple):
@@ -75,6 +78,7 @@ def _supervise(
         return Ended(127 if isinstance(error, FileNotFoundError) else 126, complaint=error.strerror or str(error))
     terminate_at, kill_at = start.deadlines
     terminating = cut_short = False
+    kill_switch, look_at = KillSwitch(), now() + _LOOK_INTERVAL
     while True:
         try:
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
@@ -82,11 +86,15 @@ def _supervise(
                     command.returncode = os.waitstatus_to_exitcode(child[1])
                     terminate_at, kill_at = 0, min(kill_at, now() + LEFTOVER_SECONDS)
         except ChildProcessError:  # the only proof that the whole tree is gone
+            kill_switch.cover([])
             return Ended(command.returncode, cut_short)
         if now() >= kill_at or (now() >= terminate_at and not terminating):
             terminating, cut_short = True, cut_short or command.returncode is None
             tree.signal(signal.SIGKILL if now() >= kill_at else signal.SIGTERM)
-        wait = max((kill_at if terminating else terminate_at) - now(), _SHORTEST_WAIT)
+        if now() >= look_at:
+            kill_switch.cover(tree.descendants())
+            look_at = now() + _LOOK_INTERVAL
+        wait = max(min(look_at, kill_at if terminating else terminate_at) - now(), _SHORTEST_WAIT)
         wake_up.set(wait)
         ready, _, _ = select.select([children_changed, *([] if wrapper.closed else [wrapper.fileno()])], [], [], wait)
         if children_changed in ready:

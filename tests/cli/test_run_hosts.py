@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -96,6 +97,26 @@ def test_the_tree_is_dead_first_in_a_pid_namespace_with_its_own_proc(run, tree_i
 def test_the_tree_is_dead_first_if_the_supervisor_is_frozen_with_the_wrapper(run, tree_is_dead_at_takeover):
     wrapper = run([], "--", "sh", "-c", TREE.format(prefix="", first=":"))
     assert tree_is_dead_at_takeover(wrapper, lambda wrapper, supervisor: (supervisor.suspend(), wrapper.suspend()))
+
+
+def test_the_tree_is_dead_first_if_the_supervisor_is_killed_with_the_wrapper(run, tree_is_dead_at_takeover):
+    def kill_both(wrapper, supervisor):
+        def sockets():
+            return sum(path.is_socket() for path in Path(f"/proc/{supervisor.pid}/fd").iterdir())
+
+        until(lambda: sockets() > 2 * len(supervisor.children(recursive=True)))  # it has seen them all
+        wrapper.suspend()
+        until(lambda: all(psutil.Process(each.id).status() == psutil.STATUS_STOPPED for each in wrapper.threads()))
+        supervisor.kill()
+        wrapper.kill()
+
+    wrapper = run([], "--", "sh", "-c", TREE.format(prefix="", first=":"))
+    assert tree_is_dead_at_takeover(wrapper, kill_both)
+
+
+def test_a_command_with_many_children_that_come_and_go_is_left_alone(run):
+    script = 'for i in $(seq 60); do sleep 0.$((i % 9)) & all="$all $!"; done; for p in $all; do wait $p || exit; done'
+    assert run(["prlimit", "--nofile=64"], "--", "sh", "-c", script).wait() == 0
 
 
 @pytest.mark.parametrize(
