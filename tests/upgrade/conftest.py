@@ -22,11 +22,11 @@ def installations(release, tmp_path_factory, worker_id):
 
 @pytest.fixture
 def start(installations, children):
-    """Starts a process for each name, whose first word says which side it is on: `old` or `new`."""
+    """Starts a process for each name, such as `old` or `new-standby`, which starts with its side."""
     started = []
 
     def start(*names):
-        members = [children(Remote(installations[name.split()[0]])) for name in names]
+        members = [children(Remote(installations[name.split("-")[0]])) for name in names]
         for member, name in zip(members, names, strict=True):
             member.check_version()
             member.name = name

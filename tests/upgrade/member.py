@@ -53,6 +53,9 @@ class Member:
         lease = self.leases.get(name)
         return lease.token if lease and lease.valid else None
 
+    def remaining(self, name):
+        return self.leases[name].remaining
+
     def release(self, name):
         self.leases[name].release()
 

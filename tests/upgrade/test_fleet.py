@@ -42,26 +42,29 @@ def test_they_exclude_each_other_and_hand_over_with_rising_tokens(fleet, connect
 
 
 def test_each_outwaits_the_others_killed_holder_and_never_its_live_one(fleet, connect, service):
-    old, new, *victims = fleet("old", "new", "old victim", "new victim", ttl=service.ttl)
-    rivals = {old: new, new: old} | dict(zip(victims, [new, old], strict=True))
+    old, new, *victims = fleet("old", "new", "old-victim", "new-victim", ttl=service.ttl)
+    rivals = {old: new, new: old, victims[0]: new, victims[1]: old}
     observer, tokens = connect(), {}
-    for number, (holder, rival) in enumerate(rivals.items()):
-        tokens[holder] = holder.take(f"job{number}")
-        rival.hold(f"job{number}")
-    for number in range(4):
-        until_queued(observer, f"job{number}")
-    for victim in victims:
+    for holder, rival in rivals.items():
+        tokens[holder] = holder.take(holder.name)
+        rival.hold(holder.name)
+        until_queued(observer, holder.name)
+    contended_at = now()
+
+    def succeed(victim):
+        valid_until = now() + victim.remaining(victim.name)
         victim.kill()
-    killed_at = now()
-    with stopwatch() as elapsed:
-        for number, victim in enumerate(victims, 2):
-            assert rivals[victim].until_holding(f"job{number}") > tokens[victim]
-        assert elapsed() < service.failover
+        with stopwatch() as elapsed:
+            assert rivals[victim].until_holding(victim.name) > tokens[victim]
+            assert elapsed() < service.failover
+        assert now() > valid_until
+
+    side_by_side(*(partial(succeed, victim) for victim in victims))
 
     def both_keep_their_own():
-        assert [old.token("job0"), new.token("job1")] == [tokens[old], tokens[new]]
-        assert [new.token("job0"), old.token("job1")] == [None, None]
-        return now() > killed_at + service.ttl + 1
+        assert [old.token("old"), new.token("new")] == [tokens[old], tokens[new]]
+        assert [new.token("old"), old.token("new")] == [None, None]
+        return now() > contended_at + service.ttl + 1
 
     until(both_keep_their_own)
 
@@ -180,7 +183,7 @@ def unused_url(service):
 
 
 def test_the_new_one_opens_what_only_the_old_one_has_used_and_the_old_one_can_return(fleet, unused_url, namespace):
-    old, peer = fleet("old", "old peer", url=unused_url, ttl=15)
+    old, peer = fleet("old", "old-peer", url=unused_url, ttl=15)
     held, freed = old.take("held"), old.take("freed")
     old.release("freed")
     assert [old.call_job("done"), old.call_job("failed", fail=True)] == [1, 1]
@@ -192,7 +195,7 @@ def test_the_new_one_opens_what_only_the_old_one_has_used_and_the_old_one_can_re
         placements = old.assignment(replicas=2)["placements"]
         return all(len(in_sync) == 2 for *_, in_sync in placements) and {each[0] for each in placements} == {*leaders}
 
-    until(partial(in_sync_under, "old", "old peer"), 60)
+    until(partial(in_sync_under, "old", "old-peer"), 60)
     peer.close()
     until(lambda: len(old.leading()) == 4, 60)
     led = dict(old.leading())
@@ -215,7 +218,7 @@ def test_the_new_one_opens_what_only_the_old_one_has_used_and_the_old_one_can_re
     assert all(token > led[number] for number, token in new.leading())
     assert new.assignment(replicas=2)["epoch"] > assignment["epoch"]
 
-    (returned,) = fleet("old again", url=unused_url, ttl=15)
+    (returned,) = fleet("old-again", url=unused_url, ttl=15)
     assert returned.last_run("failed") == new.last_run("failed")
     assert returned.call_job("failed") is None
     assert returned.take("freed") > taken
