@@ -8,8 +8,6 @@ from functools import partial
 from types import AsyncGeneratorType, CoroutineType
 from typing import TypeVar
 
-from leaderlib.decorators import check_order
-
 R = TypeVar("R")
 
 
@@ -22,12 +20,6 @@ def check_count(value: int, what: str) -> None:
     check_int(value, what)
     if value < 1:
         raise ValueError(f"{what} must be at least 1, not {value}")
-
-
-def is_coroutine_function(function: Callable[..., object]) -> bool:
-    """`is_async`, for a function that is being decorated. Also raises TypeError for decorators in the wrong order."""
-    check_order(function)
-    return is_async(function)
 
 
 def is_async(function: Callable[..., object]) -> bool:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from leaderlib import records
-from leaderlib.checks import check_int, finished, is_coroutine_function
+from leaderlib.checks import check_int, finished, is_async
 from leaderlib.clock import now
 from leaderlib.contract import Record
 from leaderlib.core.acquisition import Terms, acquire
@@ -45,7 +45,7 @@ class Elector:
         check_int(priority, "priority")
         if abs(priority) > MAX_PRIORITY:
             raise ValueError(f"priority must be from {-MAX_PRIORITY:,} to {MAX_PRIORITY:,}, not {priority:,}")
-        if healthy is not None and (not callable(healthy) or is_coroutine_function(healthy)):
+        if healthy is not None and (not callable(healthy) or is_async(healthy)):
             raise TypeError("healthy must be a plain function that takes no arguments")
         self.name = name
         self._key = key
@@ -182,7 +182,7 @@ class Elector:
         Returns its result if it ends of its own accord, or None after `stop`. Its exception resigns and goes on to
         the caller. Raises ConfigError for a refused login or an unsafe server, but only at first contact.
         """
-        if is_coroutine_function(work):
+        if is_async(work):
             raise TypeError("run takes a plain function: for a coroutine function, use arun")
 
         async def lead(lease: Lease) -> T:
@@ -206,7 +206,7 @@ class Elector:
         At a step-down the lease stays valid until `on_lost` returns, so that it can drain. A ConfigError at first
         contact ends the campaign, and is logged.
         """
-        if any(callback and is_coroutine_function(callback) for callback in (on_elected, on_lost)):
+        if any(callback and is_async(callback) for callback in (on_elected, on_lost)):
             raise TypeError("start takes plain functions: for a coroutine function, run arun in a task")
         engine = self._engine()
         driver = engine.loop_driver

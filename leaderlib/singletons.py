@@ -10,10 +10,10 @@ from types import FunctionType
 from typing import Any, Final, ParamSpec, Protocol, TypeVar, overload
 
 from leaderlib import templates
-from leaderlib.checks import check_flag, finished, is_coroutine_function
+from leaderlib.checks import check_flag, finished, is_async
 from leaderlib.clock import now
 from leaderlib.core.engine import Engine
-from leaderlib.decorators import caller, is_being_defined
+from leaderlib.decorators import caller, check_order, is_being_defined
 from leaderlib.durations import Duration
 from leaderlib.errors import Busy
 from leaderlib.events import Event, log
@@ -104,7 +104,8 @@ class Singleton:
         terms = terms_of(timeout if wait else 0, max_hold)
 
         def decorate(function: Callable[..., Any], check: Callable[[object], None] | None = None) -> Callable[..., Any]:
-            is_async = is_coroutine_function(function)
+            check_order(function)
+            is_coroutine = is_async(function)
             name_for = _namer(name, function)
 
             def lock_for(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[str, Lock]:
@@ -137,7 +138,7 @@ class Singleton:
                         raise
                     return skip(self._engine(), text, started, str(busy))
 
-            return acall if is_async else call
+            return acall if is_coroutine else call
 
         return decorate
 

@@ -83,6 +83,9 @@ def parse(words: list[str]) -> Namespace:
     run.add_argument("--attempts", metavar="N", type=int, help="how often a slot is tried in all (default: 3)")
     run.add_argument("--retry-delay", metavar="T", help="between the first two attempts; it doubles (default: 10s)")
     run.add_argument("--once", action="store_true", help="run the current slot, or wait until another has, and exit")
+    run.add_argument(
+        "--allow-setuid", action="store_true", help="let sudo and its like work; what they start may outlive the lease"
+    )
     status = command("status", "show who holds what, each job's last run, the groups and the partitions", json=True)
     status.add_argument("name", metavar="NAME", nargs="?", help="show only this name")
     command("watch", "print each change of leader", json=True).add_argument("name", metavar="NAME")

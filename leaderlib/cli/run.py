@@ -46,7 +46,7 @@ def main(options: Namespace) -> int:
         complain(f"cannot run {program!r}: {'it is not executable' if exists else 'command not found'}")
         return 126 if exists else 127
 
-    wrapper = Wrapper(options.command)
+    wrapper = Wrapper(options.command, allow_setuid=options.allow_setuid)
     command = _Command(coordinator._engine(), wrapper, program)
     try:
         if schedule and not options.once:

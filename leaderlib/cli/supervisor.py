@@ -114,11 +114,12 @@ def _supervise(
                 os.kill(command.pid, message)
 
 
-def serve(descriptor: int) -> None:
+def serve(descriptor: int, allow_setuid: bool) -> None:
     os.set_inheritable(descriptor, False)
     wrapper = Connection(descriptor)
     tree, wake_up = ProcessTree(), linux.WakeUp()
-    tree.confine()
+    if not allow_setuid:
+        tree.confine()
     children_changed, notifier = os.pipe()
     os.set_blocking(notifier, False)
     signal.set_wakeup_fd(notifier, warn_on_full_buffer=False)

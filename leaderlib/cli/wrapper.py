@@ -48,11 +48,12 @@ class Wrapper:
     Raises ConfigError where the command's tree could not be ended.
     """
 
-    def __init__(self, command: list[str]) -> None:
+    def __init__(self, command: list[str], *, allow_setuid: bool) -> None:
         self.stop = Flag()
         """Set by a signal that asks to end."""
         self.stopped_by = 0
         self._command = command
+        self._allow_setuid = allow_setuid
         self._tree = ProcessTree()
         self._environment = _original_environment()
         self._lock = threading.RLock()
@@ -69,7 +70,7 @@ class Wrapper:
         with theirs:
             for descriptor in pipe, theirs.fileno():
                 os.set_inheritable(descriptor, True)
-            code = f"from {supervisor.__name__} import serve; serve({theirs.fileno()})"
+            code = f"from {supervisor.__name__} import serve; serve({theirs.fileno()}, {self._allow_setuid})"
             self._supervisor = subprocess.Popen([sys.executable, "-P", "-c", code], close_fds=False, process_group=0)
 
     def _pass_signals_on(self) -> None:

@@ -7,11 +7,12 @@ import re
 from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
-from leaderlib.checks import check_call, check_flag, finished, is_coroutine_function
+from leaderlib.checks import check_call, check_flag, finished, is_async
 from leaderlib.clock import now
 from leaderlib.core.campaign import Campaign
 from leaderlib.core.drivers import FOREVER, THREAD, Driver, Flag, run
 from leaderlib.core.engine import Engine
+from leaderlib.decorators import check_order
 from leaderlib.errors import Busy
 from leaderlib.jobs import history
 from leaderlib.jobs.attempt import Attempt, Body
@@ -106,7 +107,8 @@ class _Steps:
     def __init__(
         self, engine: Callable[[], Engine], schedule: Schedule, wait: bool, function: Callable[..., Any]
     ) -> None:
-        self.is_async = is_coroutine_function(function)
+        check_order(function)
+        self.is_async = is_async(function)
         self._engine = engine
         self._schedule = schedule
         self._wait = wait

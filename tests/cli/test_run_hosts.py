@@ -139,7 +139,8 @@ def test_only_a_wrapper_that_can_kill_any_user_lets_its_command_become_one(run, 
     os.chown(program, 65534, -1)
     os.chmod(program, 0o4755)
     privileged, plain = (run(host, "--wait", "--", program, "-u") for host in ([], WITHOUT_CAPABILITIES))
-    assert (privileged.hear(), plain.hear()) == (65534, 0)
+    allowed = run(WITHOUT_CAPABILITIES, "--wait", "--allow-setuid", "--", program, "-u")
+    assert (privileged.hear(), plain.hear(), allowed.hear()) == (65534, 0, 65534)
 
 
 def hang_up(wrapper):
