@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Self
 
+from leaderlib import forks
 from leaderlib.clock import now
 from leaderlib.contract import Backend, Claim, Grant, Record, SessionGone
 from leaderlib.errors import ConfigError, Unavailable
@@ -46,10 +47,21 @@ class Store:
 stores: dict[str, Store] = {}
 
 
+def _unreachable() -> Store:
+    """What a forked child has for each of its parent's services. A copy could only grant the same names again."""
+    store = Store()
+    store.away = True
+    return store
+
+
+forks.on_fork(lambda: stores.update({name: _unreachable() for name in stores}))
+
+
 class MemoryBackend(Backend):
     retry_outages = False
 
     def __init__(self, name: str = "") -> None:
+        forks.check()
         self.name = name
         self.service = stores.setdefault(name, Store())
 
@@ -157,6 +169,4 @@ class MemoryBackend(Backend):
         """There is no connection."""
 
     def forked(self) -> None:
-        # A copy of the parent's service could only grant the same names a second time.
-        self.service = Store()
-        self.service.away = True
+        self.service = _unreachable()

@@ -13,9 +13,9 @@ import pytest
 import time_machine
 
 import leaderlib
-from leaderlib import Busy, ConfigError, Unavailable
+from leaderlib import ConfigError, Unavailable
 from tests.conformance.test_contract import soon
-from tests.waiting import until
+from tests.waiting import in_thread, until
 
 pytestmark = pytest.mark.xdist_group("sqlite-own")
 
@@ -48,7 +48,7 @@ def test_the_stored_layout(connect_to, url, path, namespace):
     assert sql(path, "PRAGMA journal_mode") == [("wal",)]
     tables = {name for (name,) in sql(path, "SELECT name FROM sqlite_master WHERE type = 'table'")}
     assert tables == {"sqlite_sequence"} | {
-        f"leaderlib_{x}" for x in ("sessions", "claims", "values", "changes", "boot")
+        f"leaderlib_{x}" for x in ("sessions", "claims", "values", "changes", "boot", "file")
     }
 
 
@@ -83,13 +83,13 @@ def test_a_step_of_the_wall_clock_expires_nothing(connect_to, url):
 
 def test_tokens_rise_after_a_power_cut_has_lost_the_last_grants(client, path, tmp_path):
     client().backend.disconnect()
+    sql(path, "UPDATE sqlite_sequence SET seq = 2 * seq")  # the wall clock is far behind, as with no battery
     shutil.copy(path, tmp_path / "on-disk")
     before = client()
     forgotten = [before.take(f"lock/{number}").token for number in range(5)]
     before.backend.disconnect()
     shutil.copy(tmp_path / "on-disk", path)
     sql(path, "UPDATE leaderlib_boot SET id = 'the boot before'")
-    sql(path, "DELETE FROM sqlite_sequence")  # undo the skip that this very edit set off
     assert client().take("lock/4").token > max(forgotten)
 
 
@@ -109,24 +109,40 @@ def test_the_holder_learns_that_an_operator_deleted_its_row(connect_to, url, pat
     assert connect_to(url).elector("x").acquire(timeout=10).token > lease.token
 
 
-def test_the_holder_learns_that_the_file_was_deleted(connect_to, url, path):
-    coordinator = connect_to(url, ttl=3)
-    lease = coordinator.elector("x").acquire()
-    for file in path.parent.glob("locks.db*"):
-        file.unlink()
-    rival = connect_to(url).elector("x").acquire()
-    assert lease.wait_for_stop(10)
-    with pytest.raises(Busy):
-        coordinator.elector("x").acquire(timeout=0)
-    assert rival.valid
-
-
 def test_a_stuck_writer_is_an_outage_and_not_busy(client, connect_to, url, path):
     client()
     with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as stuck:
         stuck.execute("BEGIN IMMEDIATE")
         with pytest.raises(Unavailable, match="frozen"), connect_to(url, connect_timeout=0.5).lock("x", timeout=0):
             pass
+
+
+def test_a_store_that_is_still_trying_does_not_overwrite_a_later_one(client, path, monkeypatch):
+    holder = client()
+    guard = holder.take("lock/x")
+    holder.backend.store(guard, "first", soon())
+    pausing, resume, sleep = threading.Event(), threading.Event(), time.sleep
+
+    def store_early():
+        thread = threading.current_thread()
+
+        def pause(seconds):
+            if threading.current_thread() is thread:
+                pausing.set()
+                resume.wait()
+            sleep(seconds)
+
+        monkeypatch.setattr(time, "sleep", pause)
+        holder.backend.store(guard, "running", soon())
+
+    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as stuck:
+        stuck.execute("BEGIN IMMEDIATE")
+        early = in_thread(store_early)
+        assert pausing.wait(20)
+    assert holder.backend.store(guard, "done", soon())
+    resume.set()
+    early.exception(20)
+    assert holder.backend.load("lock/x", soon()) == "done"
 
 
 def test_no_connection_is_open_across_a_fork(client, path):
@@ -171,6 +187,14 @@ def test_many_names_and_dead_sessions_leave_nothing(client, connect_to, url, pat
                 pass
     until(lambda: not sql(path, "SELECT id FROM leaderlib_sessions UNION SELECT id FROM leaderlib_claims"))
     assert len(sql(path, "SELECT * FROM leaderlib_changes")) < 1100
+    assert not list(path.parent.glob(".*"))
+
+
+def test_the_last_user_leaves_only_the_file(connect_to, url, path):
+    with connect_to(url) as coordinator, coordinator.lock("x"):
+        (marker,) = path.parent.glob(".*")
+        assert marker.name == f".locks.db.{sql(path, 'SELECT id FROM leaderlib_sessions')[0][0]}.ttl=15.000"
+    assert os.listdir(path.parent) == ["locks.db"]
 
 
 def test_diagnose_finds_nothing_wrong_with_a_local_file(client):

@@ -1,0 +1,5 @@
+"""SQLite, for the processes of one machine."""
+
+from .backend import SQLiteBackend
+
+__all__ = ["SQLiteBackend"]
