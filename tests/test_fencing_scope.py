@@ -78,7 +78,7 @@ class Database:
             self.fence(path, token, **options)
 
     def until_blocked(self):
-        until(lambda: self.sql("SELECT FROM pg_locks WHERE NOT granted"))
+        until(lambda: self.sql("SELECT 1 FROM pg_locks WHERE NOT granted"))
 
 
 @pytest.fixture

@@ -4,8 +4,10 @@ Each remembers the highest token seen for a resource, atomically with the write,
 one. An equal token passes. The clients are the caller's own: this package imports none of their libraries.
 """
 
+from leaderlib.errors import StaleToken
+
 from .file import FileFence
 from .redis import RedisFence
 from .sql import fence_sql
 
-__all__ = ["FileFence", "RedisFence", "fence_sql"]
+__all__ = ["FileFence", "RedisFence", "StaleToken", "fence_sql"]

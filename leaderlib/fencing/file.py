@@ -68,7 +68,9 @@ class FileFence:
     def _check_location(self) -> None:
         mount = mount_of(str(self.path))
         if mount.point == str(self.path):
-            raise ConfigError(f"{self.path} is mounted by itself, without the fence beside it: mount its folder instead")
+            raise ConfigError(
+                f"{self.path} is mounted by itself, without the fence beside it: mount its folder instead"
+            )
         if not mount.local and not self._single_host:
             raise ConfigError(
                 f"{self.path} is on {mount.kind}, where a writer may not see another machine's token in time: "

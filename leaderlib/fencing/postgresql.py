@@ -95,9 +95,8 @@ def _survey(run: Run) -> tuple[list[_Schema], bool]:
     """The schemas that have a fence table, and whether the search path shows fences. Raises ConfigError."""
     rows = run(_SURVEY, ())
     schemas = [_Schema(*row) for row in rows if row[0] is not None]
-    for schema in schemas:
-        if schema.dropped:
-            raise dropped(_quote(schema.name), "SEQUENCE")
+    if lost := [_quote(schema.name) for schema in schemas if schema.dropped]:
+        raise dropped(lost, "SEQUENCE")
     if closed := [_quote(schema.name) for schema in schemas if not schema.usable]:
         role = _quote(run("SELECT current_user", ())[0][0])
         raise ConfigError(

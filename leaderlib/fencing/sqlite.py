@@ -50,4 +50,4 @@ def _check_not_dropped(run: Run, schema: str) -> None:
         run(f"CREATE TRIGGER IF NOT EXISTS {trigger}", ())
         run(f"CREATE VIEW {schema}.{EXISTED} AS SELECT 1 AS existed", ())
     elif _INTACT not in marks:
-        raise dropped(schema, "VIEW")
+        raise dropped([schema], "VIEW")

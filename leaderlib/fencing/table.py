@@ -22,9 +22,9 @@ def upsert(schema: str) -> str:
         DO UPDATE SET token = CASE WHEN fence.token > excluded.token THEN fence.token ELSE excluded.token END"""
 
 
-def dropped(schema: str, kind: str) -> ConfigError:
+def dropped(schemas: Sequence[str], kind: str) -> ConfigError:
+    evidence = ", ".join(f"{schema}.{EXISTED}" for schema in schemas[:20])
     return ConfigError(
-        f"{schema}.{TABLE} was dropped, as by a migration, so a stale token would pass: hide the tables named "
-        f"leaderlib_* from the migration tool, restore the rows or stop every holder, and run "
-        f"DROP {kind} {schema}.{EXISTED}"
+        f"{schemas[0]}.{TABLE} was dropped, as by a migration, so a stale token would pass: hide the tables named "
+        f"leaderlib_* from the migration tool, restore the rows or stop every holder, and run DROP {kind} {evidence}"
     )
