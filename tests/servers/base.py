@@ -12,6 +12,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import psutil
+
 from tests.servers.proxy import Proxy
 from tests.waiting import until
 
@@ -62,6 +64,15 @@ class Daemon:
     def signal(self, number):
         if self.process and self.process.poll() is None:
             os.killpg(self.process.pid, number)
+            if number == signal.SIGSTOP:
+                until(self._is_frozen)  # on a busy machine its threads run on for a while, and may answer a request
+
+    def _is_frozen(self):
+        try:
+            threads = [psutil.Process(thread.id) for thread in psutil.Process(self.process.pid).threads()]
+            return all(thread.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE) for thread in threads)
+        except psutil.NoSuchProcess:
+            return self.process.poll() is not None
 
     def kill(self):
         self.signal(signal.SIGKILL)
