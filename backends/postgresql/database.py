@@ -27,11 +27,7 @@ _IMPATIENT = "SET LOCAL lock_timeout = %(patience)s;"
 # few permits, which all clients share and which it keeps through its commit. The rest time out waiting for one.
 _PERMITS = "greatest(current_setting('max_connections')::int / 10, 2)"
 _PERMIT_CLASS = 0x6C656164  # "lead"
-_TAKE_PERMIT = f"""
-    SELECT coalesce(
-        (SELECT '' FROM generate_series(1, {_PERMITS}) AS n
-            WHERE pg_try_advisory_xact_lock({_PERMIT_CLASS}, n) LIMIT 1),
-        pg_advisory_xact_lock({_PERMIT_CLASS}, 1 + mod(pg_backend_pid(), {_PERMITS}))::text);"""
+_TAKE_PERMIT = f"SELECT pg_advisory_xact_lock({_PERMIT_CLASS}, floor(random() * {_PERMITS})::int);"
 
 # Whatever the server's defaults: each statement must see the latest commits, a reply must mean "on disk", and the
 # warning that a standby did not confirm the commit must reach us.

@@ -1,9 +1,10 @@
 """Noticing that the database may have forgotten a grant, and starting a new generation when it has.
 
-One row records the current generation, and the server's *state* when that was last checked: its timeline, when it
-started, and the file of the claims. Every grant and renewal is conditional on that row and that state, on the server's
-side, since a pooler can lead an open connection to another server. When the state has changed, the first client to
-notice works out whether anything may have been lost.
+One row records the current generation, and the server's *state* when that was last checked: when it started, which
+tells it from any other server, and the file of the claims.
+
+Every grant and renewal is conditional on that row and that state, on the server's side, since a pooler can lead an
+open connection to another server. The first client to notice a change works out whether anything may have been lost.
 """
 
 from __future__ import annotations
@@ -13,15 +14,17 @@ import os
 from contextlib import suppress
 from typing import NamedTuple, Self
 
-from leaderlib.errors import ConfigError
+from psycopg import errors
+
+from leaderlib.errors import ConfigError, LeaderlibError
 
 from . import schema
 from .database import Database
 
 _TIMELINE = "left(pg_walfile_name('0/1'), 8)"
-_STARTED = "(extract(epoch FROM pg_postmaster_start_time()) * 1000)::bigint"
+_STARTED = "(extract(epoch FROM pg_postmaster_start_time()) * 1000000)::bigint"
 _CLAIMS_FILE = "pg_relation_filepath('public.leaderlib_claims')"
-_STATE = f"concat({_TIMELINE}, ' ', {_STARTED}, ' ', current_setting('fsync'), ' ', {_CLAIMS_FILE})"
+_STATE = f"concat({_STARTED}, ' ', current_setting('fsync'), ' ', {_CLAIMS_FILE})"
 _SEQUENCE = "pg_get_serial_sequence('public.leaderlib_claims', 'token')"
 _RECORD = "public.leaderlib_values WHERE hash = 'generation'"
 
@@ -42,13 +45,27 @@ _DRAW = """
     RETURNING token, (extract(epoch FROM clock_timestamp()) * 1000000)::bigint;
     ROLLBACK TO probe;"""
 
+_HISTORY = f"""
+    'history', concat_ws(' ',
+        (pg_control_system()).system_identifier, {_TIMELINE},
+        CASE WHEN current_setting('fsync') = 'off' THEN {_STARTED} END),
+    'steady_for', extract(epoch FROM clock_timestamp() - CASE
+        WHEN {_TIMELINE} = '00000001' AND current_setting('fsync') = 'on' THEN NULL
+        WHEN {_TIMELINE} = '00000001' OR pg_last_wal_replay_lsn() IS NULL THEN pg_postmaster_start_time()
+        ELSE (
+            SELECT CASE WHEN upper(lpad(to_hex(timeline_id), 8, '0')) = {_TIMELINE}
+                THEN greatest(checkpoint_time + '1 s', pg_postmaster_start_time()) ELSE clock_timestamp() END
+            FROM pg_control_checkpoint())
+        END)"""
+
+# Some hosted servers, such as Aurora, refuse those functions. Then every start counts as a loss.
+_HIDDEN_HISTORY = f"'history', {_STARTED}::text, 'steady_for', 0"
+
 _FACTS = f"""
     SELECT json_build_object(
+        {{history}},
         'record', (SELECT value FROM {_RECORD}),
         'state', {_STATE},
-        'history', concat_ws(' ',
-            (pg_control_system()).system_identifier, {_TIMELINE},
-            CASE WHEN current_setting('fsync') = 'off' THEN {_STARTED} END),
         'tables', concat_ws(' ', (SELECT oid FROM pg_database WHERE datname = current_database()), {schema.TABLE_IDS}),
         'file', {_CLAIMS_FILE},
         'claimants', ARRAY(SELECT DISTINCT split_part(session, '.', 2) FROM public.leaderlib_claims),
@@ -59,14 +76,6 @@ _FACTS = f"""
         'emptied', NOT EXISTS (SELECT FROM public.leaderlib_values) AND (
             SELECT relfilenode <> oid OR pg_stat_get_tuples_deleted(oid) > 0
             FROM pg_class WHERE oid = 'public.leaderlib_values'::regclass),
-        'steady_for', extract(epoch FROM clock_timestamp() - CASE
-            WHEN {_TIMELINE} = '00000001' AND current_setting('fsync') = 'on' THEN NULL
-            WHEN {_TIMELINE} = '00000001' OR pg_last_wal_replay_lsn() IS NULL THEN pg_postmaster_start_time()
-            ELSE (
-                SELECT CASE WHEN upper(lpad(to_hex(timeline_id), 8, '0')) = {_TIMELINE}
-                    THEN greatest(checkpoint_time + '1 s', pg_postmaster_start_time()) ELSE clock_timestamp() END
-                FROM pg_control_checkpoint())
-            END),
         'protected', to_regclass('{schema.VIEW}') IS NOT NULL AND to_regclass('{schema.MARKER}') IS NOT NULL,
         'may_create', has_schema_privilege((parse_ident('public.any'))[1], 'CREATE'),
         'may_advance', has_sequence_privilege({_SEQUENCE}, 'UPDATE'))"""
@@ -77,6 +86,13 @@ _REPLACE = f"""
     ON CONFLICT (hash) DO UPDATE SET key = excluded.key, value = excluded.value WHERE old.value = %(before)s
     RETURNING CASE WHEN %(floor)s > 0::bigint
         THEN setval({_SEQUENCE}, greatest(%(floor)s, nextval({_SEQUENCE}))) END;"""
+
+_REFUSED_FUNCTION = (
+    errors.InsufficientPrivilege,
+    errors.FeatureNotSupported,
+    errors.ObjectNotInPrerequisiteState,
+    errors.UndefinedFunction,
+)
 
 _UNSEEN_TOKENS = 10**10
 """More than a lagging standby can have missed."""
@@ -170,7 +186,13 @@ class Generations:
             self._update(deadline)
 
     def facts(self, deadline: float) -> Facts:
-        return Facts(**json.loads(self._database.read(_FACTS, {}, deadline, urgent=True)[0][0]))
+        try:
+            rows = self._database.read(_FACTS.format(history=_HISTORY), {}, deadline, urgent=True)
+        except LeaderlibError as error:
+            if not isinstance(error.__cause__, _REFUSED_FUNCTION):
+                raise
+            rows = self._database.read(_FACTS.format(history=_HIDDEN_HISTORY), {}, deadline, urgent=True)
+        return Facts(**json.loads(rows[0][0]))
 
     def _update(self, deadline: float) -> None:
         facts = self.facts(deadline)
@@ -203,8 +225,8 @@ class Generations:
         if not cause:
             return new
         earlier = old or self.latest or new
-        # Leaderlib 0.1 adds no offset, so tables that only it has used must not begin with one.
-        needs_offset = not facts.may_advance and (old or self.latest or not facts.unbound_ttl)
+        # Leaderlib 0.1 adds no offset, so beside it a first one would make tokens fall at every other grant.
+        needs_offset = not facts.may_advance and (earlier.offset or not facts.unbound_ttl)
         wait = max(self.guard, earlier.guard, earlier.wait_left, facts.unbound_ttl)
         return new._replace(cause=cause, wait=wait, offset=jump if needs_offset else 0)
 
@@ -225,7 +247,7 @@ _EMPTIED = "leaderlib's tables were emptied, perhaps with their job history"
 
 
 def _loss_since(old: Generation, facts: Facts) -> str:
-    if facts.history != old.history:
+    if facts.state != old.state and facts.history != old.history:
         return _REWOUND
     if facts.tables != old.tables:
         return _REPLACED

@@ -13,7 +13,7 @@ import leaderlib
 from leaderlib import ConfigError, Unavailable
 from leaderlib.backends.postgresql import schema
 from leaderlib.clock import now
-from leaderlib.contract import Evidence, SessionGone
+from leaderlib.contract import Evidence, Refused, SessionGone
 from tests.backends.probes import failure
 from tests.conformance.test_contract import soon
 from tests.servers.base import ROOT, free_port
@@ -99,7 +99,7 @@ def test_a_refusal_is_not_hidden_by_another_address_of_the_host_being_down(serve
         assert "check user:password@" in failure(connect_to(url))
 
 
-def test_tls_verifies_both_sides(server, certificates, connect_to):
+def test_tls_verifies_both_sides_by_the_files_as_they_are_now(server, certificates, connect_to, tmp_path):
     def present(role):
         files = {"cert": f"{role}_cert", "key": f"{role}_key", "ca": "ca"}
         for setting, file in files.items():
@@ -121,13 +121,27 @@ def test_tls_verifies_both_sides(server, certificates, connect_to):
     with connect_to(f"{url}?{certificates.query}").lock("x"):
         pass
 
+    authority = tmp_path / "ca.pem"
+    authority.write_bytes(certificates.other_ca.read_bytes())
+    coordinator = connect_to(f"{url}?ca={authority}&cert={certificates.client_cert}&key={certificates.client_key}")
+    assert "with ?ca=" in failure(coordinator)
+    authority.write_bytes(certificates.ca.read_bytes())
+    with coordinator.lock("x"):
+        pass
+
 
 def test_libpq_options_are_passed_on_and_checked(server, connect_to):
     url = f"postgresql://postgres@/postgres?host={server.folder}&port={server.port}&application_name=a"
     with connect_to(url).lock("x"):
         assert server.sql("SELECT 1 FROM pg_stat_activity WHERE application_name = 'a' AND client_addr IS NULL")
     assert "correct the URL's options" in failure(connect_to(f"{server.url}?sslmode=maybe"))
-    for rest in "a/db?sslmod=require", "a/db?ca=ca.pem&sslmode=prefer", "a/db?schema=a;b", "/db":
+    for rest in (
+        "a/db?sslmod=require",
+        "a/db?ca=ca.pem&sslmode=prefer",
+        "a/db?schema=a;b",
+        "a/db?restart_guard=0",
+        "/db",
+    ):
         with pytest.raises(ConfigError):
             leaderlib.connect(f"postgresql://{rest}")
 
@@ -244,6 +258,18 @@ def test_requests_behind_a_table_lock_do_not_pile_up(server, client):
         with pytest.raises(Unavailable):
             a.backend.read("lock/x", now() + 0.1)
         until(lambda: not blocked(server))
+
+
+def test_a_full_disk_is_a_refusal_that_passes(server, client):
+    a = client()
+    server.sql(f"""
+        CREATE FUNCTION full_disk() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE disk_full; END';
+        CREATE TRIGGER full_disk BEFORE INSERT ON leaderlib_claims FOR EACH ROW WHEN (new.session = '{a.session}')
+        EXECUTE FUNCTION full_disk()""")
+    with pytest.raises(Refused, match="free some of its disk"):
+        a.take("lock/x")
+    server.sql("DROP FUNCTION full_disk CASCADE")
+    a.take("lock/x")
 
 
 def test_the_holder_learns_that_an_operator_deleted_its_row(server, connect_to, namespace):

@@ -11,6 +11,7 @@ import psutil
 import psycopg
 
 from tests.servers.base import Service, free_port, program
+from tests.servers.clock import SteppedClock
 
 _ACCOUNT = pwd.getpwnam("postgres") if os.getuid() == 0 else None  # neither program will run as root
 
@@ -74,8 +75,10 @@ def crash(daemon):
 
 
 class PostgreSQL(Service):
-    def __init__(self, host="127.0.0.1", **options):
+    def __init__(self, host="127.0.0.1", *, stepped=False, **options):
+        """With `stepped`, it has a wall clock of its own in `clock`."""
         super().__init__()
+        self.stepped = stepped
         self.host, self.port, self.options = host, free_port(), options
         self.url = self.direct_url = f"postgresql://postgres@127.0.0.1:{self.port}/postgres"
 
@@ -85,7 +88,9 @@ class PostgreSQL(Service):
         super().__exit__(*details)
 
     def start(self):
-        self.server = self.spawn(postgres_command(self.folder, self.host, self.port, **self.options), cwd="/")
+        self.clock = SteppedClock(self.folder) if self.stepped else None
+        command = postgres_command(self.folder, self.host, self.port, **self.options)
+        self.server = self.spawn(command, prefix=self.clock.prefix if self.clock else (), cwd="/")
         self.wait()
 
     def wait(self):
@@ -97,6 +102,11 @@ class PostgreSQL(Service):
             cursor = connection.execute(statement, parameters)
             return cursor.fetchall() if cursor.description else None
 
+    def configure(self, setting, value):
+        self.sql(f"ALTER SYSTEM SET {setting} = '{value}'")
+        self.sql("SELECT pg_reload_conf()")
+        self.server.wait_until(lambda: self.sql(f"SHOW {setting}") == [(value,)])
+
     def install(self, path):
         """A copy of a certificate or key that the server accepts as its own."""
         copy = Path(shutil.copy(path, self.folder))
@@ -105,8 +115,8 @@ class PostgreSQL(Service):
 
 
 class Standby(PostgreSQL):
-    def __init__(self, primary):
-        super().__init__()
+    def __init__(self, primary, **options):
+        super().__init__(**options)
         self.primary = primary
 
     def start(self):
@@ -114,18 +124,37 @@ class Standby(PostgreSQL):
         subprocess.run(unprivileged(copy), check=True, capture_output=True, cwd=hand_over(self.folder))
         super().start()
 
+    def fall_behind(self):
+        """Catch up with the primary, and then receive nothing more."""
+        ((position,),) = self.primary.sql("SELECT pg_current_wal_flush_lsn()")
+        self.server.wait_until(lambda: self.sql("SELECT pg_last_wal_replay_lsn() >= %s", [position])[0][0])
+        self.configure("primary_conninfo", "")
+        self.server.wait_until(lambda: not self.sql("SELECT 1 FROM pg_stat_wal_receiver"))
+
+    def promote(self):
+        assert self.sql("SELECT pg_promote()") == [(True,)]
+
 
 class PgBouncer(PostgreSQL):
     def start(self):
         super().start()
-        port = free_port()
-        (self.folder / "users.txt").write_text('"postgres" ""\n')
-        (self.folder / "pgbouncer.ini").write_text(
-            f"[databases]\npostgres = host=127.0.0.1 port={self.port}\n"
-            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
-            f"auth_type = trust\nauth_file = {self.folder}/users.txt\n"
-            "pool_mode = transaction\ndefault_pool_size = 5\nmax_client_conn = 1000\n"
-        )
-        self.url = f"postgresql://postgres@127.0.0.1:{port}/postgres"
+        self._pooler_port = free_port()
+        self.url = f"postgresql://postgres@127.0.0.1:{self._pooler_port}/postgres"
+        (self.folder / "users.txt").write_text('"postgres" ""\n"app" ""\n')
+        self._write_settings(self.port)
         bouncer = self.spawn(unprivileged([program("pgbouncer"), self.folder / "pgbouncer.ini"]), cwd="/")
         bouncer.wait_until(lambda: psycopg.connect(self.url).close() or True)
+
+    def lead_to(self, server):
+        """Send the clients to another server, and leave their connections open."""
+        self._write_settings(server.port)
+        with psycopg.connect(self.url, dbname="pgbouncer", autocommit=True) as console:
+            console.execute("RELOAD")
+
+    def _write_settings(self, port):
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self._pooler_port}\nunix_socket_dir =\n"
+            f"auth_type = trust\nauth_file = {self.folder}/users.txt\nadmin_users = postgres\n"
+            "pool_mode = transaction\ndefault_pool_size = 5\nmax_client_conn = 1000\n"
+        )
