@@ -217,6 +217,21 @@ def test_a_lease_is_kept_from_the_garbage_collector(server, connect_to, stored):
         until(lambda: "ownerReferences" not in stored()[0]["metadata"])
 
 
+def test_an_admission_policy_that_gives_leases_an_owner_is_refused(server, client_of, stored, monkeypatch):
+    client = client_of(server.url)
+    call = client.backend._api.call
+
+    def admitted(method, path, deadline, body=None, **options):
+        if method == "POST":
+            body["metadata"]["ownerReferences"] = [{"apiVersion": "v1", "kind": "Pod", "name": "a", "uid": "1"}]
+        return call(method, path, deadline, body, **options)
+
+    monkeypatch.setattr(client.backend._api, "call", admitted)
+    with pytest.raises(leaderlib.ConfigError, match="garbage collector"):
+        client.take("lock/job")
+    assert stored() == []
+
+
 @pytest.mark.parametrize("step", [3600, -3600])
 def test_a_step_of_the_servers_clock_neither_frees_a_name_nor_keeps_it(
     server, namespace, connect_to, monkeypatch, step
