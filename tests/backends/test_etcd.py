@@ -9,6 +9,7 @@ import subprocess
 from urllib.parse import quote
 
 import pytest
+import urllib3
 
 import leaderlib
 from leaderlib.clock import now
@@ -210,7 +211,7 @@ def test_a_marker_that_a_live_session_keeps_blocks_its_name_for_one_ttl(server, 
 
 
 def test_an_election_goes_on_through_a_quota_alarm(connect_to):
-    with Etcd("--quota-backend-bytes=500000") as etcd:
+    with Etcd(f"--quota-backend-bytes={2**17}") as etcd:
         leases = []
         leader = connect_to(etcd.url, ttl=6).elector("job")
         leader.start(leases.append)
@@ -218,9 +219,8 @@ def test_an_election_goes_on_through_a_quota_alarm(connect_to):
         newcomer = connect_to(etcd.url)
         events = events_of(newcomer)
         assert newcomer.elector("job").leader()
-        with contextlib.suppress(subprocess.CalledProcessError):
-            for _ in range(100):
-                etcd.ctl("put", "junk", "x" * 120_000)
+        junk = {"key": "junk", "value": "x" * 2000}  # less than a page, so that it fills to the brim
+        until(lambda: urllib3.request("POST", f"http://{etcd.hosts}/v3/kv/put", json=junk).status != 200, 60)
         standby = newcomer.elector("job")
         standby.start(leases.append)
         outlives(leases[0], 4)  # longer than it could last unrenewed
