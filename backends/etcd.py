@@ -17,7 +17,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, Self
 
 from leaderlib.clock import now
-from leaderlib.contract import Backend, Claim, Finding, Grant, NotYet, Record, Refused, SessionGone, claim_id
+from leaderlib.contract import Backend, Claim, Finding, Grant, NotYet, Record, SessionGone, claim_id
 from leaderlib.errors import ConfigError, Unavailable
 from leaderlib.url import Url
 
@@ -34,7 +34,6 @@ _NEEDS_LEADER = "Grpc-Metadata-hasleader: true\r\n"
 _OPERATIONS = 64  # claims in one transaction, each with its marker; etcd allows 128 operations by default
 _RECENT_TERMS = 8  # in which `close` looks for the lease of another process
 _BATCHED_BYTES = 16_000  # so that a full batch stays under the 1.5 MiB of a request
-_FULL = "is out of space"
 _STALE_LOGIN = ("invalid auth token", "revision of auth store is old", "user name is empty")
 
 # The transactions are text because encoding them shows in the time of an uncontended lock. Only base64 and digits go
@@ -111,28 +110,16 @@ class EtcdBackend(Backend):
         standing, doubtful = self._sift(lease, claims, deadline)
         keys = [_encode(self._path(claim)) for claim in doubtful] or [_encode(f"/{self.namespace}/")]
         for start in range(0, len(keys), _OPERATIONS):
-            entries, term = self._read_keys(keys[start : start + _OPERATIONS], deadline)
+            reads = [_READ % key for key in keys[start : start + _OPERATIONS]]
+            proof = self._post("kv/txn", _transaction(success=reads), deadline, urgent=True)
+            entries = _entries(proof)
             standing += [_record(entry).id for entry in entries]
-            if term != lease.term:
+            if (term := int(proof["header"]["raft_term"])) != lease.term:
                 self._replace_lease(session, term, deadline)
                 # The next renewal lists every claim that was sent with the old lease, and moves them.
                 raise Unavailable(f"{self._http.name} changed its leader, so a deposed one may have taken the renewal")
             self._move(entries, doubtful, lease, deadline)
         return standing
-
-    def _read_keys(self, keys: Sequence[str], deadline: float) -> tuple[list[Any], int]:
-        """The entries, and the Raft term of the last read."""
-        try:
-            proof = self._post("kv/txn", _transaction(success=[_READ % key for key in keys]), deadline, urgent=True)
-            entries = _entries(proof)
-        except (Refused, Unavailable) as error:
-            if _FULL not in str(error):
-                raise
-            entries = []  # a full member refuses even a transaction that only reads
-            for key in keys:
-                proof = self._call("kv/range", {"key": key}, deadline, urgent=True)
-                entries += proof.get("kvs", ())
-        return entries, int(proof["header"]["raft_term"])
 
     def _replace_lease(self, session: str, term: int, deadline: float) -> None:
         lease = _Lease(_Lease.first(session).id + term, term)
@@ -389,7 +376,7 @@ class EtcdBackend(Backend):
                 self._http.leave(reply)
                 return ConfigError(f"{etcd} {problem}")
         if "space exceeded" in text:
-            return self._http.refused(reply, f"{_FULL}: compact, defragment, then run etcdctl alarm disarm")
+            return self._http.refused(reply, "is out of space: compact, defragment, then run etcdctl alarm disarm")
         if "for learner" in text:
             return self._http.refused(reply, "is a learner: promote it, or take it out of the URL")
         if reply.status in (400, 403, 413) and not any(stale in text for stale in _STALE_LOGIN):

@@ -219,18 +219,18 @@ def test_an_election_goes_on_through_a_quota_alarm(connect_to):
         newcomer = connect_to(etcd.url)
         events = events_of(newcomer)
         assert newcomer.elector("job").leader()
-        junk = {"key": "junk", "value": "x" * 2000}  # less than a page, so that it fills to the brim
+        junk = {"key": "junk", "value": "x" * 2000}
         until(lambda: urllib3.request("POST", f"http://{etcd.hosts}/v3/kv/put", json=junk).status != 200, 60)
         standby = newcomer.elector("job")
         standby.start(leases.append)
         outlives(leases[0], 4)  # longer than it could last unrenewed
-        assert any(event.kind == "refused" and "alarm disarm" in event.reason for event in events)
         revision = json.loads(etcd.ctl("get", "junk", "--keys-only", "--write-out=json"))["header"]["revision"]
         for command in f"compact --physical {revision}", "defrag", "alarm disarm":
             etcd.ctl(*command.split())
         leader.stop()
         until(lambda: standby.is_leader)
         standby.stop()
+        assert any(event.kind == "refused" and "alarm disarm" in event.reason for event in events)
 
 
 def test_a_learner_among_the_endpoints_is_passed_over(server, connect_to):
