@@ -50,6 +50,8 @@ def _mounts_on_linux(path: str) -> list[Mount]:
     descriptor = os.open(path, os.O_PATH)  # closing any other kind would drop this process's locks on the file
     try:
         own = re.search(rb"mnt_id:\s*(\d+)", Path(f"/proc/self/fdinfo/{descriptor}").read_bytes())
+    except OSError:  # older kernels hide it from a process that has changed its user
+        own = None
     finally:
         os.close(descriptor)
     rows = (line.split(b" ") for line in Path("/proc/self/mountinfo").read_bytes().splitlines())

@@ -46,6 +46,7 @@ class Connection:
         self._process = os.getpid()
         self._busy = False  # whether a thread may be inside SQLite
         forks.check()
+        _adopt()  # `Backend.forked` may get here before our own callback has run
         with _forking, _census:
             _connections.add(self)
 
@@ -207,6 +208,7 @@ _census = threading.RLock()  # for `_connections`
 _opening = threading.RLock()  # for opening and closing. Taken after a connection's own lock, and before `_census`
 _forking = threading.RLock()  # keeps new connections from being made during a fork
 _paused: list[Connection] = []
+_owner = os.getpid()
 
 
 def _all() -> list[Connection]:
@@ -234,8 +236,12 @@ def _in_parent() -> None:
     _forking.release()
 
 
-def _in_child() -> None:
-    global _census, _opening, _forking
+def _adopt() -> None:
+    """In a forked child, once: replace the locks that the parent's threads may hold, and disown its connections."""
+    global _census, _opening, _forking, _owner
+    if _owner == os.getpid():
+        return
+    _owner = os.getpid()
     _census, _opening, _forking = threading.RLock(), threading.RLock(), threading.RLock()
     _paused.clear()
     for connection in _all():
@@ -243,4 +249,4 @@ def _in_child() -> None:
 
 
 os.register_at_fork(before=_before_fork, after_in_parent=_in_parent)
-forks.on_fork(_in_child)
+forks.on_fork(_adopt)

@@ -6,7 +6,6 @@ user to close a file merges and deletes its log, and by now theirs may be an old
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import sqlite3
 import threading
@@ -34,6 +33,8 @@ _closing: set[FileId | None] = set()
 
 def keep(database: sqlite3.Connection, file: FileId | None, *, busy: bool, whole: bool) -> None:
     """Keep Python from closing a parent's connection, even at exit. `busy` says that a thread was using it."""
+    import ctypes  # not every build of Python has it
+
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(database))
     _inherited.append(_Inherited(database if whole else None, file, busy))
 
@@ -55,7 +56,7 @@ def close(path: str) -> None:
         if not any(parent.file == file for parent in _inherited):
             return
     raise ConfigError(
-        f"this process was forked while its parent was inside a call to SQLite on {path}: restart it, and either "
+        f"this process was forked while its parent was using the SQLite file {path}: restart it, and either "
         "use leaderlib only after the fork (uWSGI: --lazy-apps) or let the host run Python's fork hooks"
     )
 
@@ -81,6 +82,8 @@ def _try_to_close(path: str, parents: list[_Inherited]) -> None:
 
 def _abandon_statements(database: sqlite3.Connection) -> None:
     """A cursor in mid-call refuses `close`, and its thread is gone. So clear it, as the garbage collector would."""
+    import ctypes
+
     get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(("PyType_GetSlot", ctypes.pythonapi))
     clear = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object)(get_slot(sqlite3.Cursor, _PY_TP_CLEAR))
     for cursor in gc.get_referrers(database):

@@ -7,6 +7,7 @@ import shutil
 import signal
 import sqlite3
 import sys
+import tempfile
 import textwrap
 
 import pytest
@@ -120,6 +121,18 @@ def test_a_process_that_cannot_see_its_mounts_and_clock_is_refused(start):
 
 def test_a_proc_with_only_processes_is_enough(start):
     assert start(TRY, *after("mount -t proc -o subset=pid proc /proc")).hear() > 0
+
+
+def test_a_process_that_has_dropped_its_privileges_contends(start):
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o777)
+        drop = """
+            with coordinator.lock("loads every module while it may"):
+                coordinator.elector("y").try_acquire()
+            os.setuid(65534)
+            coordinator = leaderlib.connect(json.loads(os.environ["OPTIONS"])["url"] + "2")
+        """
+        assert start(drop, then=TRY, file=f"{folder}/locks.db").hear() > 0
 
 
 # Clocks
