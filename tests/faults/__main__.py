@@ -8,37 +8,42 @@ from pathlib import Path
 
 from leaderlib.clock import now
 from tests.faults import checker, report, timeline
+from tests.faults.history import History, select
 from tests.faults.isolation import isolated
 from tests.faults.trial import seeded
 from tests.servers.base import ROOT
 
-STORM = 12
+STORM = 30
 STORMS = {
-    "consul": 9,
-    "consul-5": 8,
-    "zookeeper": 16,
-    "zookeeper-5": 12,
-    "etcd": 20,
-    "etcd-5": 14,
-    "redis": 20,
-    "sentinel": 8,
-    "cluster": 8,
+    "consul": 6,
+    "consul-agents": 6,
+    "consul-5": 3,
+    "zookeeper": 6,
+    "redis": 12,
+    "sentinel": 12,
+    "redlock": 12,
+    "postgresql-standby": 9,
+    "etcd": 12,
+    "postgresql": 9,
+    "cluster": 9,
     "kubernetes": 6,
-    "redlock": 8,
-    "postgresql": 8,
-    "sqlite": 8,
+    "sqlite": 9,
+    "etcd-5": 6,
+    "zookeeper-5": 3,
 }
-"""How many each service gets. The slowest start first."""
+"""How many each service gets for each seed. The slowest start first."""
+RESULTS = Path(__file__).with_name("results.jsonl")
 
 
 def parse():
     parser = argparse.ArgumentParser(prog="scripts/faults", description=__doc__)
     parser.add_argument("services", nargs="*", metavar="SERVICE", help=f"default: all of {', '.join(STORMS)}")
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, nargs="+", default=[1], help="each service has one run for each seed")
     parser.add_argument("--storms", type=int, help=f"of {STORM} faults each; default: depends on the service")
-    parser.add_argument("--jobs", type=int, default=7, help="how many clusters run at once")
+    parser.add_argument("--jobs", type=int, default=9, help="how many clusters run at once")
     parser.add_argument("--output", type=Path, default=ROOT / "build/faults", help="for histories, logs and pictures")
-    parser.add_argument("--publish", action="store_true", help="write the table into docs/faults.md")
+    parser.add_argument("--publish", action="store_true", help="add each run to docs/faults.md as it ends")
+    parser.add_argument("--resume", action="store_true", help="leave out the runs that are published already")
     options = parser.parse_args()
     if unknown := set(options.services) - set(STORMS):
         parser.error(f"unknown service {min(unknown)!r}: choose from {', '.join(STORMS)}")
@@ -47,45 +52,48 @@ def parse():
     return options
 
 
-def judge(service, events, folder):
-    """Print the verdict and draw the picture. Says whether all is well."""
+def judge(folder, failure):
+    """Print the verdict and draw the picture. Returns the history, unless the run broke off and found nothing."""
+    events = History(folder / "history.jsonl").read()
+    if failure:
+        print(f"{folder.name}: {failure}", file=sys.stderr)
+    if not select(events, "end"):
+        return None
     violations = checker.check(events)
     timeline.draw(events, violations, folder / "timeline.png")
-    print(f"{service}: {len(violations)} violations; see {folder / 'timeline.png'}", file=sys.stderr)
+    faults, minutes = len(select(events, "fault")), (events[-1].at - events[0].at) / 60
+    print(f"{folder}: {faults} faults in {minutes:.1f} minutes, {len(violations)} violations", file=sys.stderr)
     for violation in violations[:10]:
         print(f"  {violation.rule} at {violation.at:.3f}: {violation.text}", file=sys.stderr)
-    return not violations
+    return events if violations or not failure else None
 
 
 def main():
     options, began = parse(), now()
-    services, output = list(dict.fromkeys(options.services or STORMS)), options.output.resolve()
-    histories, passed = {}, 0
+    published, output = report.Results(RESULTS), options.output.resolve()
+    plan = dict.fromkeys((service, seed) for seed in options.seed for service in options.services or STORMS)
+    plan = [run for run in plan if not (options.resume and run in published.runs)]
+    summaries = []
 
-    def run(service):
+    def run(service, seed):
         storms = options.storms or STORMS[service]
-        return isolated(seeded, service, output / service, seed=options.seed, storms=storms, size=STORM)
+        isolated(seeded, service, output / f"{service}.{seed}", seed=seed, storms=storms, size=STORM)
 
     with ThreadPoolExecutor(options.jobs) as pool:
-        runs = {pool.submit(run, service): service for service in services}
+        runs = {pool.submit(run, *each): each for each in plan}
         try:
             for finished in as_completed(runs):
-                service = runs[finished]
-                if error := finished.exception():
-                    print(f"{service}: {error}", file=sys.stderr)
-                else:
-                    histories[service] = finished.result()
-                    passed += judge(service, histories[service], output / service)
+                service, seed = runs[finished]
+                if events := judge(output / f"{service}.{seed}", finished.exception()):
+                    summaries.append(report.summary(events, seed))
+                    if options.publish:
+                        published.publish(summaries[-1], ROOT / "docs/faults.md")
         except KeyboardInterrupt:
             os._exit(130)  # the clusters die with this process, and the pool would wait for them
 
-    command = ["scripts/faults", *options.services, f"--seed {options.seed}"]
-    command += [f"--storms {options.storms}"] if options.storms else []
-    text = report.render(dict(sorted(histories.items())), " ".join(command), (now() - began) / 60)
-    print(text)
-    if options.publish and len(histories) == len(services):
-        report.publish(text, ROOT / "docs/faults.md")
-    return 0 if passed == len(services) else 1
+    print(report.render(summaries))
+    print(f"{len(summaries)} of {len(plan)} runs, in {(now() - began) / 60:.0f} minutes.")
+    return int(len(summaries) < len(plan) or any(each["violations"] for each in summaries))
 
 
 if __name__ == "__main__":

@@ -7,8 +7,11 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from tests.faults.history import select
+from tests.faults.schedule import CLIENT_CLOCK, LOGIN_REFUSALS, REFUSALS
 
 FEWEST_WRITES = 10
+REPORTING = 0.5
+"""The seconds that a thread may take to report an exception."""
 
 
 class Violation(NamedTuple):
@@ -32,7 +35,8 @@ class Term:
 
 
 def check(events):
-    rules = [overlaps, falling_tokens, stale_writes, lost_writes, repeated_runs, slow_recoveries, errors, inactivity]
+    rules = [overlaps, falling_tokens, stale_writes, lost_writes, repeated_runs]
+    rules += [slow_recoveries, ended_campaigns, errors, inactivity]
     return sorted((violation for rule in rules for violation in rule(events)), key=lambda violation: violation.at)
 
 
@@ -54,6 +58,11 @@ def terms(events):
         elif event.kind == "release" and (term := found.get((event.pid, event.term))):
             term.end = min(term.end, event.at)
     return by_name
+
+
+def standing(by_name, moment):
+    """Those of these terms that were valid at a moment."""
+    return [term for sequence in by_name.values() for term in sequence if term.start <= moment < term.end]
 
 
 def overlaps(events):
@@ -94,7 +103,7 @@ def repeated_runs(events):
     reports = defaultdict(list)
     for event in select(events, "ran", "done"):
         reports[event.name, event.slot].append(event)
-    gaps = _gaps_in_history(events)
+    gaps = _until_healed(events, lambda fault: fault.loses_history)
     granted = {(name, term.token): term.start for name, sequence in terms(events).items() for term in sequence}
     for (name, slot), known in reports.items():
         for run in select(known, "ran"):
@@ -112,10 +121,10 @@ def repeated_runs(events):
                         break
 
 
-def _gaps_in_history(events):
-    """When Redis may have forgotten a job's history: from a fault that can do that until the next healing."""
+def _until_healed(events, matters):
+    """The spans from each fault that matters, whether or not the service confirmed it, to the next healing."""
     healings = [event.at for event in select(events, "healed")]
-    starts = [fault.at for fault in select(events, "fault") if fault.loses_history]
+    starts = [fault.at for fault in select(events, "fault", "unconfirmed") if matters(fault)]
     return [(start, next((at for at in healings if at > start), math.inf)) for start in starts]
 
 
@@ -144,12 +153,35 @@ def slow_recoveries(events):
             yield Violation("no leader", at, text)
 
 
+def ended_campaigns(events):
+    excused = _refused_at_first_contact(events, LOGIN_REFUSALS)
+    for event in select(events, "ended"):
+        if not (event.config_error and excused(event, event.running_at)):
+            yield Violation("campaign", event.at, f"{event.client}'s {event.campaign} ended: {event.text}")
+
+
+def _refused_at_first_contact(events, kinds):
+    """Tells whether a ConfigError may have come from such a fault, in a process that had never been served."""
+    spans = _until_healed(events, lambda fault: fault.fault in kinds)
+    served = {event.process: event.at for event in reversed(select(events, "promise", "served"))}
+
+    def excused(event, raised_after):
+        first = served.get(event.process, math.inf) > raised_after - REPORTING
+        return first and any(start < event.at and raised_after - REPORTING < end for start, end in spans)
+
+    return excused
+
+
 def errors(events):
-    far_steps = [fault.at for fault in select(events, "fault") if abs(fault.skew) > 300]
-    for event in select(events, "error", "refused"):
-        if event.kind == "error":
+    for event in select(events, "error"):
+        yield Violation("error", event.at, f"{event.client}: {event.text}")
+    excused = _refused_at_first_contact(events, REFUSALS)
+    for event in select(events, "turned away"):
+        if not excused(event, event.at):
             yield Violation("error", event.at, f"{event.client}: {event.text}")
-        elif event.at < min(far_steps, default=math.inf):
+    far_steps = [fault.at for fault in select(events, "fault") if fault.fault == CLIENT_CLOCK and abs(fault.skew) > 300]
+    for event in select(events, "future slot"):
+        if event.at < min(far_steps, default=math.inf):
             yield Violation("error", event.at, f"{event.client} was told of a slot in the future, with no clock off")
 
 

@@ -2,8 +2,11 @@
 
 Each event has `at`, on the clock that all processes of the machine share, and a `kind`:
 
-    the run     setup · fault, mended · died · healed · accepted, ledger · end
-    a client    started · promise, release · written, fenced · ran, done, refused · error
+    the run     setup · fault, unconfirmed, mended · died · healed · accepted, ledger · end
+    a client    started, served · promise, release · written, fenced · ran, done, future slot ·
+                turned away, ended · child hung · error
+
+A client's events have the `pid` that the run started and kills, and the `process` that wrote them, which may be a fork.
 """
 
 import json

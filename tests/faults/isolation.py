@@ -3,6 +3,7 @@
 The machine's network is never touched, and the kernel removes every server, interface and file however it ends.
 """
 
+import os
 import pickle
 import subprocess
 import sys
@@ -18,7 +19,9 @@ def isolated(function, *arguments, **options):
     command += [program("unshare"), "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]
     command += [sys.executable, "-m", __name__]
     call = pickle.dumps((function, arguments, options))
-    done = subprocess.run(command, input=call, capture_output=True, cwd=ROOT)
+    # Clients start hundreds of times, so they keep their bytecode whatever the environment says.
+    cached = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(ROOT / "build/bytecode")}
+    done = subprocess.run(command, input=call, capture_output=True, cwd=ROOT, env=cached)
     if done.returncode:
         raise RuntimeError(f"the run broke off:\n{done.stderr.decode(errors='replace')[-5000:]}")
     return pickle.loads(done.stdout)

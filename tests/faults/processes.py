@@ -4,7 +4,7 @@ import contextlib
 import json
 import shutil
 import signal
-import sys
+import time
 
 import psutil
 
@@ -13,8 +13,8 @@ from tests.servers.base import ROOT, Daemon
 
 
 class Process:
-    def __init__(self, name, host, daemon):
-        self.name, self.host, self.daemon = name, host, daemon
+    def __init__(self, name, host, daemon, clock=None):
+        self.name, self.host, self.daemon, self.clock = name, host, daemon, clock
         self.state = "running"
 
     def become(self, state):
@@ -56,14 +56,33 @@ class PostgreSQLProcess(Process):
         postgresql.crash(self.daemon)
 
 
+class ClientClock:
+    """A file that the client follows."""
+
+    def __init__(self, path):
+        self._path, self._seconds = path, None
+        self.set(0)
+
+    def set(self, seconds):
+        if seconds != self._seconds:
+            self._seconds = seconds
+            draft = self._path.with_suffix(".new")
+            draft.write_text(str(seconds))
+            draft.replace(self._path)
+
+
 class ClientProcess(Process):
-    def __init__(self, name, host, history, log, *, fast_failover, **options):
-        super().__init__(name, host, Daemon([], log, cwd=ROOT))
+    """`orders` is a folder, through whose files the client is told what to do. `python` has its leaderlib."""
+
+    def __init__(self, name, host, history, log, *, fast_failover, orders, python, **options):
+        super().__init__(name, host, Daemon([], log, cwd=orders), ClientClock(orders / f"{name}.clock"))
         self._history = history
-        self._options = {"name": name, **options}
+        self._options = {"name": name, "orders": orders, **options}
         self._fast_failover = fast_failover
-        self._clock = options["clock"]
-        self.skew(0)
+        self._fork_order = orders / f"{name}.fork"
+        self._python = python
+        with contextlib.suppress(FileExistsError):
+            (orders / "tests").symlink_to(ROOT / "tests")  # to be imported without the leaderlib that is beside it
         self.start()
 
     @property
@@ -72,7 +91,7 @@ class ClientProcess(Process):
 
     def start(self):
         options = json.dumps(self._options | {"fast_failover": self._fast_failover}, default=str)
-        self.daemon.command = [*self.host.prefix, sys.executable, "-m", "tests.faults.client", options]
+        self.daemon.command = [*self.host.prefix, self._python, "-m", "tests.faults.client", options]
         self._fast_failover = not self._fast_failover  # every other life has a guard
         super().start()
 
@@ -82,7 +101,13 @@ class ClientProcess(Process):
         self._history.add("died", client=self.name, pid=self.pid)  # first: its guard may free the names at once
         super().kill()
 
-    def skew(self, seconds):
-        draft = self._clock.with_suffix(".new")
-        draft.write_text(str(seconds))
-        draft.replace(self._clock)
+    def fork(self):
+        """Have it fork without Python's hooks. Whichever of the two removes the order decides whether it does."""
+        self._fork_order.touch()
+        for _ in range(25):
+            time.sleep(0.02)
+            if not self._fork_order.exists():
+                return
+        with contextlib.suppress(FileNotFoundError):
+            self._fork_order.unlink()
+            raise TimeoutError(f"{self.name} is still starting")

@@ -7,7 +7,8 @@ from tests.faults.history import Event
 
 
 def promise(at, pid, token, until, name="ledger"):
-    return Event(at=at, kind="promise", client=f"c{pid}", pid=pid, term=token, name=name, token=token, until=until)
+    lease = {"term": token, "name": name, "token": token, "until": until}
+    return Event(at=at, kind="promise", client=f"c{pid}", pid=pid, process=pid, **lease)
 
 
 def ran(at, token, attempt):
@@ -17,6 +18,15 @@ def ran(at, token, attempt):
 def fault(at, **fields):
     plain = {"number": 1, "fault": "kill client", "victims": ["c1"], "skew": 0, "loses_history": False}
     return Event(at=at, kind="fault", **plain | fields)
+
+
+def ended(at, process, config_error=True):
+    why = {"text": "", "config_error": config_error, "running_at": at}
+    return Event(at=at, kind="ended", client=f"c{process}", process=process, campaign="run", **why)
+
+
+def turned_away(at, process):
+    return Event(at=at, kind="turned away", client=f"c{process}", process=process, text="")
 
 
 SOUND = [
@@ -33,6 +43,8 @@ SOUND = [
     Event(at=20, kind="end"),
 ]
 DONE = Event(at=3, kind="done", name="job#0", slot=100, token=11)
+FUTURE_SLOT = Event(at=5, kind="future slot", client="c1")
+WRONG_PASSWORD = fault(4, fault="refuse logins")
 
 
 def broken_rules(*extra, without=None):
@@ -55,7 +67,16 @@ def broken_rules(*extra, without=None):
         ("no leader", [Event(at=5, kind="healed")]),
         ("no leader", [Event(at=12, kind="healed"), promise(17.5, pid=1, token=30, until=19)]),
         ("error", [Event(at=5, kind="error", client="c1", text="KeyError")]),
-        ("error", [Event(at=5, kind="refused", client="c1")]),
+        ("error", [FUTURE_SLOT]),
+        ("error", [fault(4, fault="step server clock", skew=3600), FUTURE_SLOT]),
+        ("error", [turned_away(5, process=2)]),
+        ("error", [WRONG_PASSWORD, turned_away(5, process=1)]),
+        ("campaign", [ended(5, process=2)]),
+        ("campaign", [WRONG_PASSWORD, ended(5, process=1)]),
+        ("campaign", [WRONG_PASSWORD, Event(at=3, kind="served", process=2), ended(5, process=2)]),
+        ("campaign", [WRONG_PASSWORD, ended(5, process=2, config_error=False)]),
+        ("campaign", [WRONG_PASSWORD, ended(15, process=3)]),
+        ("campaign", [fault(4, fault="gateway 404"), ended(5, process=2)]),
     ],
 )
 def test_each_kind_of_violation_is_found(rule, extra):
@@ -70,7 +91,8 @@ def test_each_kind_of_violation_is_found(rule, extra):
         [Event(at=2.5, kind="died", pid=1), promise(2.6, pid=2, token=15, until=5)],
         [ran(5, token=12, attempt=2)],
         [DONE, fault(4, loses_history=True), ran(5, token=12, attempt=1)],
-        [fault(4, skew=3600), Event(at=5, kind="refused", client="c1")],
+        [fault(4, fault="step client clock", skew=3600), FUTURE_SLOT],
+        [WRONG_PASSWORD, ended(5, process=2), turned_away(5, process=2)],
     ],
 )
 def test_correct_behaviour_passes(extra):
@@ -84,7 +106,7 @@ def test_run_with_too_little_activity_fails(missing):
 
 def test_seed_fixes_the_schedule_and_faults_overlap_within_the_limit():
     def storm(seed):
-        return next(schedule.storms(seed, schedule.KINDS, count=1, size=100, expiry=4))
+        return next(schedule.storms(seed, schedule.CLIENT + schedule.LINK, count=1, size=100, expiry=4))
 
     faults = storm(1)
     assert faults == storm(1) != storm(2)
@@ -92,11 +114,25 @@ def test_seed_fixes_the_schedule_and_faults_overlap_within_the_limit():
     assert max(in_force) == schedule.AT_ONCE
 
 
-def test_history_becomes_a_picture_and_a_table(tmp_path):
+def test_no_loss_of_data_comes_with_or_after_a_step_of_a_servers_clock():
+    kinds = [*schedule.CLIENT, schedule.SERVER_CLOCK, "flush"]
+    storms = [
+        {fault.kind for fault in each} for each in schedule.storms(1, kinds, {"flush"}, count=6, size=20, expiry=4)
+    ]
+    assert ["flush" in storm for storm in storms] == [True] * 4 + [False] * 2
+    assert [schedule.SERVER_CLOCK in storm for storm in storms] == [False] * 4 + [True] * 2
+
+
+def test_history_becomes_a_picture(tmp_path):
     timeline.draw(SOUND, [checker.Violation("overlap", 5, "")], tmp_path / "timeline.png")
     assert (tmp_path / "timeline.png").stat().st_size
+
+
+def test_published_runs_add_up_and_a_repeated_one_replaces_its_figures(tmp_path):
     page = tmp_path / "page.md"
     page.write_text("before\n<!-- results -->\nstale\n<!-- /results -->\n")
-    report.publish(report.render({"redis": SOUND}, "scripts/faults", 1), page)
-    assert "| redis | 1 | 1 | 2 | 10 | 0 | 1 | 0 | 1.0 s | 5 s |" in page.read_text()
+    for seed in 1, 2, 2:
+        report.Results(tmp_path / "results.jsonl").publish(report.summary(SOUND, seed), page)
+    assert "| redis | 2 | 2 | 0 | 2 | 4 | 20 | 0 | 2 | 0 | 1.0 s | 5 s |" in page.read_text()
+    assert "| kill client | 2 | 1 |" in page.read_text()
     assert "stale" not in page.read_text()

@@ -6,11 +6,14 @@ from matplotlib.patches import Patch
 
 from tests.faults import checker
 from tests.faults.history import select
+from tests.faults.schedule import ACTS, CONDITIONS, REFUSALS
 
 WINDOW = 60
 CLIENTS = ["#0072b2", "#e69f00", "#009e73"]
 FAULTS = {"kill": "#333333", "wipe": "#333333", "freeze": "#9ad0f0", "step": "#d9c8f0"}
 NETWORK = "#f2b8a8"
+OTHER = "#f0e442"
+OPERATIONS = ACTS | CONDITIONS | REFUSALS | {"fork client"}
 
 
 def draw(events, violations, path):
@@ -19,7 +22,7 @@ def draw(events, violations, path):
     left = max(violations[0].at - origin - WINDOW / 2, 0) if violations else 0
     right = min(left + WINDOW, events[-1].at - origin)
     clients = sorted({event.client for event in select(events, "started")})
-    victims = {victim for fault in select(events, "fault") for victim in fault.victims}
+    victims = {victim for fault in select(events, "fault") for victim in _lanes(fault)}
     lanes = [*setup.duties, *sorted(victims.union(clients))]
     colours = dict(zip(clients, CLIENTS, strict=False))
     figure = Figure(figsize=(12, 1.6 + 0.36 * len(lanes)), layout="constrained")
@@ -35,12 +38,20 @@ def draw(events, violations, path):
                 axes.text((start + end) / 2, top + height / 2, label, ha="center", va="center", size=7, color=ink)
 
     for name, terms in checker.terms(events).items():
-        for term in terms:
+        for term in terms if checker.duty_of(name) in lanes else ():
             bar(checker.duty_of(name), term.start, term.end, colours[term.client])
     for victim in victims:
         for start, end, kind, row, rows in _stacked(events, victim):
-            label = kind.removesuffix(" client").removesuffix(" server")
-            bar(victim, start, end, FAULTS.get(label.split()[0], NETWORK), label, row, rows)
+            label = kind.replace(" client", "").replace(" server", "")
+            bar(
+                victim,
+                start,
+                end,
+                OTHER if kind in OPERATIONS else FAULTS.get(label.split()[0], NETWORK),
+                label,
+                row,
+                rows,
+            )
     for event in select(events, "fenced"):
         axes.plot(event.at - origin, lanes.index("ledger"), "kx")
     for event in select(events, "healed"):
@@ -55,6 +66,7 @@ def draw(events, violations, path):
     axes.set_title(f"{setup.service}: valid leases above, faults below ({verdict})", loc="left", size=11)
     key = [Patch(color=colour, label=f"{client} holds") for client, colour in colours.items()]
     names = {"killed": FAULTS["kill"], "frozen": FAULTS["freeze"], "clock": FAULTS["step"], "network": NETWORK}
+    names["other"] = OTHER
     key += [Patch(color=colour, label=label) for label, colour in names.items()]
     key += [Line2D([], [], color="black", marker="x", linestyle="", label="write fenced off")]
     key += [Line2D([], [], color="black", linestyle=":", label="healed")]
@@ -62,12 +74,16 @@ def draw(events, violations, path):
     figure.savefig(path, dpi=90)
 
 
+def _lanes(fault):
+    return fault.victims or ["service"]
+
+
 def _stacked(events, victim):
     """A victim's faults as start, end, kind, row and number of rows, so that none hides another."""
     mended = {event.number: event.at for event in select(events, "mended")}
     piles = []
     for fault in select(events, "fault"):
-        if victim in fault.victims:
+        if victim in _lanes(fault):
             taken = {row for _, end, _, row in piles[-1] if end > fault.at} if piles else set()
             if not taken:
                 piles.append([])

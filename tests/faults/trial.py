@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import sys
 import time
 
 from leaderlib.clock import now
@@ -14,7 +15,7 @@ from tests.faults.nemesis import Nemesis
 from tests.faults.network import Network
 from tests.faults.processes import ClientProcess
 
-WORKLOADS = ("ledger", "churn", "job", "partitions")
+WORKLOADS = ("ledger", "churn", "rival", "tenure", "job", "partitions")
 SETTLING = 5
 """Added to a backend's failover bound. A request that was under way at the healing may take `connect_timeout`."""
 
@@ -22,7 +23,9 @@ SETTLING = 5
 class Trial:
     """The history and the logs stay in `folder`."""
 
-    def __init__(self, service, folder, *, ttl=None, clients=3, workloads=WORKLOADS, mutation=None):
+    def __init__(
+        self, service, folder, *, ttl=None, clients=3, workloads=WORKLOADS, mutation=None, python=sys.executable
+    ):
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         self.folder = folder
@@ -34,7 +37,7 @@ class Trial:
         self.duties = [workload for workload in workloads if workload != "partitions"]
         self.duties += [f"orders/{number}" for number in range(PARTITIONS) if "partitions" in workloads]
         self._names = [f"c{number}" for number in range(clients)]
-        self._options = {"workloads": workloads, "mutation": mutation}
+        self._options = {"workloads": workloads, "mutation": mutation, "python": python}
         self.history.add("setup", service=service, duties=self.duties, bound=self.bound, attempts=ATTEMPTS)
 
     def __enter__(self):
@@ -67,7 +70,7 @@ class Trial:
             ttl=self.cluster.ttl,
             history_path=self.folder / "history.jsonl",
             ledger=self._ledger.server_address,
-            clock=self.cluster.folder / f"{name}.clock",
+            orders=self.cluster.folder,
             **self._options,
         )
 
@@ -86,10 +89,11 @@ class Trial:
         return {duty for duty, _ in holders} >= set(self.duties)
 
     def holder(self):
-        """The client that was last promised the first duty."""
-        promises = (event for event in reversed(self.history.read()) if event.kind == "promise")
-        name = next(promise.client for promise in promises if promise.name == self.duties[0])
-        return next(client for client in self.clients if client.name == name)
+        """The client that holds the first duty, or else the next that is held, or None."""
+        recent, moment = self.history.read()[-300:], now()
+        held = {checker.duty_of(term.name): term.client for term in checker.standing(checker.terms(recent), moment)}
+        name = next((held[duty] for duty in self.duties if duty in held), None)
+        return next((client for client in self.clients if client.name == name), None)
 
     def wait(self, condition, timeout):
         """Whether the condition came true. It looks seldom, to leave the cores to the clusters."""
@@ -115,6 +119,7 @@ class Trial:
 
         self.expect("the clients to start", clients_run)
         self.expect("the service to recover", self.cluster.is_whole)
+        self.expect("the service to stop refusing", self.nemesis.settle)
         known = len(self.history.read())
         self.history.add("healed", at=(healed_at := now()))
         self.wait(recovered, 2 * self.bound)
@@ -124,9 +129,8 @@ def seeded(service, folder, *, seed, storms, size):
     """The history of so many storms of `size` faults, with a healing after each."""
     with Trial(service, folder) as trial:
         cluster = trial.cluster
-        # Consul frees a silent holder's names so late that only one long fault in a few can wait for it.
-        expiry = cluster.failover * (0.75 if service.startswith("consul") else 1)
-        for storm in schedule.storms(f"{seed} {service}", cluster.faults, count=storms, size=size, expiry=expiry):
+        shape = {"count": storms, "size": size, "expiry": cluster.expiry}
+        for storm in schedule.storms(f"{seed} {service}", cluster.faults, cluster.losses, **shape):
             trial.nemesis.unleash(storm)
             trial.heal()
     return trial.history.read()
