@@ -27,7 +27,7 @@ from leaderlib.errors import ConfigError, Unavailable
 from leaderlib.url import Url
 
 WITNESS_SLACK = 1.0
-"""A waiter ends a session within this long of its TTL. Until then, the queue must not take the name for free."""
+"""A waiter ends a session within this long of its TTL. Until then, it is not worth calling overdue."""
 
 
 class Grant(NamedTuple):
@@ -69,6 +69,8 @@ class Record(NamedTuple):
     data: str
     expires_in: float | None = None
     """Seconds until it lapses unless renewed. Only for a service that announces no expiry to `watch`."""
+    overdue: bool = False
+    """It looks expired by a clock that may have stepped. People are not shown it, but it still counts."""
 
 
 class Survey(NamedTuple):
@@ -163,7 +165,7 @@ class Backend(ABC):
         """For a store whose only clock is a wall clock: act on the evidence, and report on each register.
 
         Such a store ends no session by that clock. It uses it only as a hint: a record that looks renewed in the
-        future, or expired for over `WITNESS_SLACK`, is left out of `read`, and makes `claim` raise NotYet.
+        future, or expired for over `WITNESS_SLACK`, is `overdue`, and makes `claim` raise NotYet.
         `evidence` is by generation, and only that for the current one counts. Atomically with that check:
 
         - End each session whose stamp is at most the one given for its TTL, as `close` does.
@@ -181,7 +183,7 @@ class Backend(ABC):
 
     @abstractmethod
     def claim(self, claim: Claim, unless: str | None, deadline: float) -> Record | None:
-        """Create the record if absent, in one round trip when it wins. Raises SessionGone or NotYet.
+        """Create the record if absent, in one round trip when it wins. Raises SessionGone or NotYet, creating nothing.
 
         Returns the key's exclusive record, which is the caller's if the id matches: repeating a claim that stands
         returns its record again. A shared claim always wins. Returns None, creating nothing, if the key is free

@@ -158,7 +158,7 @@ class Elector:
     async def _leader(self, driver: Driver) -> Holder | None:
         engine = self._engine()
         engine.check_open()
-        return next(map(holder_of, await engine.ask(driver, engine.backend.read, self._key)), None)
+        return next(map(holder_of, records.alive(await engine.ask(driver, engine.backend.read, self._key))), None)
 
     def _observer(self) -> Observer[Holder | None]:
         current: Holder | None = None
@@ -166,9 +166,9 @@ class Elector:
 
         def newest(found: list[Record]) -> Holder | None:
             nonlocal current, highest
-            if not found:
+            if not records.alive(found):
                 current = None
-            elif found[0].token > highest:
+            elif found[0].token >= highest:
                 current, highest = holder_of(found[0]), found[0].token
             return current
 

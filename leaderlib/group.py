@@ -17,7 +17,7 @@ from leaderlib.records import Holder, holder_of
 
 
 def _holders(found: list[Record]) -> list[Holder]:
-    return sorted(map(holder_of, found), key=lambda member: member.token)
+    return sorted(map(holder_of, records.alive(found)), key=lambda member: member.token)
 
 
 async def enrol(hold: Hold, driver: Driver, body: str, tireless_until: Flag | None) -> None:

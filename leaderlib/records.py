@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
@@ -63,6 +64,11 @@ def parse(data: str | None) -> dict[str, Any]:
     except ValueError:
         return {}
     return fields if isinstance(fields, dict) else {}
+
+
+def alive(found: Iterable[Record]) -> list[Record]:
+    """Those to report. With no witness about, a dead process's would otherwise be listed for ever."""
+    return [record for record in found if not record.overdue]
 
 
 def holder_of(record: Record) -> Holder:

@@ -37,9 +37,9 @@ class Discovery(ABC):
     def forget(self) -> None:
         self._primary = None
 
-    def has_moved(self, deadline: float) -> bool:
-        """Asked before each renewal, for a service in which a deposed primary can still be acknowledged."""
-        return False
+    def confirm(self, deadline: float) -> None:
+        """Called before each renewal, for a service in which a deposed primary can still be acknowledged."""
+        return
 
 
 class OneAddress(Discovery):

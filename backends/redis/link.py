@@ -191,7 +191,8 @@ class Link:
 
     def close(self) -> None:
         """Sends nothing, so a forked child may do it."""
-        self._socket.close()
+        with contextlib.suppress(OSError):  # a child that became a daemon has closed it already
+            self._socket.close()
 
     def _reply(self, deadline: float) -> Any:
         while (reply := self.take()) is False:

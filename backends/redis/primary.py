@@ -109,8 +109,7 @@ class PrimaryBackend(Backend):
 
     def _inspect(self, deadline: float) -> None:
         """Look for what can change under an open connection."""
-        if self._discovery.has_moved(deadline):
-            self._start_over()
+        self._discovery.confirm(deadline)
         link = self._borrow(deadline)
         info = parse_info(self._run(INFO, deadline, link))
         try:
@@ -122,11 +121,12 @@ class PrimaryBackend(Backend):
     def _borrow(self, deadline: float) -> Link:
         idle = self._idle
         try:
-            return idle.pop()
-        except IndexError:
-            pass
-        try:
-            link = self._register.connect(self._discovery.primary(deadline), self._discovery.mode, deadline)
+            primary = self._discovery.primary(deadline)
+            with contextlib.suppress(IndexError):
+                while (link := idle.pop()).server.name != primary.name:
+                    link.close()
+                return link
+            link = self._register.connect(primary, self._discovery.mode, deadline)
         except Exception:
             self._start_over()
             raise

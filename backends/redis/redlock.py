@@ -234,7 +234,8 @@ class RedlockBackend(Backend):
     def _standing(self, copies: list[Record], silent: int) -> list[Record]:
         """The sealed records that a majority may have, counting the silent servers for them. Oldest first."""
         votes = Counter(each.id for each in copies)
-        sealed = {each.id: each for each in sorted(copies, key=lambda each: each.token) if each.token}
+        by_age = sorted(copies, key=lambda each: (each.token, not each.overdue))
+        sealed = {each.id: each for each in by_age if each.token}
         return [each for each in sealed.values() if votes[each.id] + silent >= self._majority]
 
     def _repair(self, panel: Panel, claims: list[Claim], held: dict[Seat, set[str]], deadline: float) -> None:

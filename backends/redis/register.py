@@ -17,7 +17,7 @@ from leaderlib.errors import Unavailable
 
 from .link import Link, Server
 from .safeguards import INFO, Safeguards, parse_info
-from .scripts import GUARDED, LOAD, LOAD_SURVEY, Command, Scripts, marker
+from .scripts import GUARDED, Command, Scripts, marker
 
 log = logging.getLogger("leaderlib")
 
@@ -33,6 +33,7 @@ class Register:
         self._restart_guard = safeguards.restart_guard
         self._ttl = ttl
         self._highest_token = 0
+        self._generation = ""
         self._longest_lease = 0.0
         self._age = 0.0
         self._sees_restarts = True
@@ -57,14 +58,14 @@ class Register:
     def _admit(self, link: Link, deadline: float) -> None:
         # A proxy may keep its clients' connections through a restart. Their scripts are gone then, and are loaded
         # again only after the register has learned of it.
-        survey = self.report(link.ask([LOAD_SURVEY, self.survey({})], deadline)[1])
+        survey = self.report(link.ask([self._scripts.load_survey, self.survey({})], deadline)[1])
         if not self._sees_restarts and not _is_marked(link, survey.generation, deadline):
             survey = self.report(link.call(self.survey({}, doubted=survey.generation), deadline))
             link.call(marker(survey.generation).load, deadline)
-        link.ask(LOAD, deadline)
+        link.ask(self._scripts.load_others, deadline)
 
     def open(self, session: str) -> Command:
-        lease = min(self._ttl, self._safeguards.recovery)
+        lease = min(self._ttl, self._restart_guard)
         return *self._scripts.open, session, math.ceil(self._ttl * 1000), math.ceil(lease * 1000)
 
     def survey(self, evidence: Mapping[str, Evidence], doubted: str = "") -> Command:
@@ -78,12 +79,13 @@ class Register:
         """Take in the reply to a `survey`."""
         token, generation, history, age, stamp, ttls, longest = reply
         self._highest_token = max(self._highest_token, token, 1)
-        self._longest_lease = max(self._longest_lease, int(longest) / 1000)
-        self._age = int(age) / 1000
+        if self._restart_guard and generation != self._generation:
+            # A lease that it has forgotten may be as long as any on record, in the last generation or in an old copy.
+            waits = [self._restart_guard, self._longest_lease, int(self.guard) / 1000 * self.is_guarded]
+            waits += [int(longest) / 1000] * (int(age) / 1000 < self._restart_guard)
+            self.guard = str(math.ceil(max(waits) * 1000))
+        self._generation, self._age, self._longest_lease = generation, int(age) / 1000, int(longest) / 1000
         self._sees_restarts = bool(history)
-        if self._restart_guard:
-            # The TTL counts too, since a release that stores format 1 does not shorten its leases to the guard.
-            self.guard = str(math.ceil(max(self._restart_guard, self._ttl, self._longest_lease) * 1000))
         return Survey(generation, self._age, int(stamp), [int(each.split(":")[0]) / 1000 for each in ttls.split()])
 
     def not_yet(self, server: Server, code: int) -> NotYet:

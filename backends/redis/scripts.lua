@@ -44,11 +44,22 @@ local function require_primary()
   call('DEL', prefix)
 end
 
--- The index of a key's shared records outlives the last of them, whatever their TTLs.
+-- The index of a key's shared records. It expires only if format 1 has said so, and then after the last of them.
 local function index(key, id, ttl)
   local ids = prefix .. 'ids:' .. key
   call('SADD', ids, id)
-  if call('PTTL', ids) < tonumber(ttl) then call('PEXPIRE', ids, ttl) end
+  local left = call('PTTL', ids)
+  if left >= 0 and left < tonumber(ttl) then call('PEXPIRE', ids, ttl) end
+end
+
+-- Asked here, INFO is that of the server which has the data, whatever a proxy in front of it says.
+local function info(section)
+  local text = redis.pcall('INFO', section)
+  return type(text) == 'string' and text or ''
+end
+
+local function field(text, name)
+  return string.match(text, '\n' .. name .. ':([^\r]*)')
 end
 
 -- A session's field in the register is "<ttl> <longest lease> <stamp> <time of the stamp>".
@@ -57,20 +68,35 @@ local function stamp(session, state)
   local number = digits(math.max(now, call('HGET', register, 'stamp') + 1))
   state = string.match(state, '^%d+ %d+') .. ' ' .. number .. ' ' .. digits(now / 1000)
   call('HSET', register, 'stamp', number, 'session:' .. session, state)
+  call('SADD', prefix .. 'sessions', session)
   return number
 end
 
--- The record at an address, given its key's value and its entry, and the ms for which it looks alive.
--- The clock may have stepped, so a session that looks dead by it is only overdue. A survey decides.
+-- The ms for which a session looks alive, and whether it is overdue. The clock may have stepped, so a survey decides.
+local function by_the_clock(state)
+  local ttl, time = string.match(state, '^(%d+) %d+ %d+ (%d+)')
+  local silent = math.floor(microseconds() / 1000) - time
+  return ttl + SLACK - silent, silent < -SLACK or silent > ttl + SLACK
+end
+
+-- The record at an address, given its key's value and its entry, and the ms for which it looks alive, or OVERDUE.
 local function standing(address, value, entry)
   local session, record = string.match(entry or '', '^(%S+) (.*)')
   local state = session and call('HGET', register, 'session:' .. session)
   if state and (not value or select(2, parse(value)) == select(2, parse(record))) then
-    local ttl, time = string.match(state, '^(%d+) %d+ %d+ (%d+)')
-    local silent = math.floor(microseconds() / 1000) - time
-    return record, ttl + SLACK - silent, silent < -SLACK or silent > ttl + SLACK
+    local left, overdue = by_the_clock(state)
+    return record, overdue and OVERDUE or left, session, state
   end
   if value then return value, call('PTTL', prefix .. address) end
+end
+
+-- `ttls` lists the silences after which a session may end, each with a stamp that no such session is below.
+local function expect(silence, number)
+  local ttls = call('HGET', register, 'ttls')
+  for each, lowest in string.gmatch(ttls, '(%d+):(%d+)') do
+    if each == silence and tonumber(lowest) <= tonumber(number) then return end
+  end
+  call('HSET', register, 'ttls', ttls .. ' ' .. silence .. ':' .. number)
 end
 
 local function remove(address, id)
@@ -90,7 +116,18 @@ local function remove(address, id)
   if key then announce(key) end
 end
 
---- open(session, ttl, longest lease) -> nil if there is no register
+local function close(session)
+  local claims = prefix .. 'session:' .. session
+  local fields = call('HGETALL', claims)
+  call('DEL', claims)
+  call('HDEL', register, 'session:' .. session)
+  call('SREM', prefix .. 'sessions', session)
+  for i = 1, #fields, 2 do
+    if fields[i] ~= ':ttl' then remove(fields[i + 1], fields[i]) end
+  end
+end
+
+--- open(session, ttl, longest lease or 0) -> nil if there is no register
 -- A script that is refused halfway is not undone, so a missing right must show before anything is claimed.
 for _, command in ipairs(redis.acl_check_cmd and {
   {'GET', prefix}, {'GETRANGE', prefix, 0, 0}, {'SET', prefix, ''}, {'DEL', prefix}, {'MGET', prefix},
@@ -103,12 +140,11 @@ for _, command in ipairs(redis.acl_check_cmd and {
   end
 end
 local session, ttl, lease = ARGV[1], ARGV[2], ARGV[3]
-local ttls, longest = unpack(call('HMGET', register, 'ttls', 'longest'))
-if not ttls then return false end
+local longest = call('HGET', register, 'longest')
+if not longest then return false end
 call('HSET', prefix .. 'session:' .. session, ':ttl', ttl)
-local number = stamp(session, ttl .. ' ' .. lease)
-if not string.find(ttls, ' ' .. ttl .. ':') then ttls = ttls .. ' ' .. ttl .. ':' .. number end
-call('HSET', register, 'ttls', ttls, 'longest', math.max(longest, lease))
+expect(ttl, stamp(session, ttl .. ' ' .. lease))
+call('HSET', register, 'longest', math.max(longest, lease))
 return 1
 
 --- renew(session, stray ids...) -> the ids that stand, or nil if the session is gone
@@ -147,17 +183,11 @@ end
 return table.concat(kept, ' ')
 
 --- close(session)
-local claims = prefix .. 'session:' .. ARGV[1]
-local fields = call('HGETALL', claims)
-call('DEL', claims)
-call('HDEL', register, 'session:' .. ARGV[1])
-for i = 1, #fields, 2 do
-  if fields[i] ~= ':ttl' then remove(fields[i + 1], fields[i]) end
-end
+close(ARGV[1])
 
 --- claim(session, address, id, data, unless, guard, proposal) -> a token, {record, ms left}, nil, or a code
 local session, address, id, proposal = ARGV[1], ARGV[2], ARGV[3], ARGV[7]
-local state, entry, age = unpack(call('HMGET', register, 'session:' .. session, address, 'age'))
+local state, entry, age, replid = unpack(call('HMGET', register, 'session:' .. session, address, 'age', 'replid'))
 if not state then
   require_primary()
   return GONE
@@ -167,12 +197,15 @@ local value, reserved, last = unpack(call('MGET', name, prefix .. ARGV[5], count
 -- Redlock's last renewal may have missed this server.
 if proposal then stamp(session, state) end
 if value or entry then
-  local record, left, overdue = standing(address, value, entry)
+  local record, left, holder, holder_state = standing(address, value, entry)
   if record then
     require_primary()
     if select(2, parse(record)) == id then
       call('SET', name, record, 'PX', ttl)
-    elseif overdue then
+    elseif left == OVERDUE then
+      local lease, number = string.match(holder_state, '^%d+ (%d+) (%d+)')
+      if lease ~= '0' then expect(lease, number) end
+      call('SADD', prefix .. 'sessions', holder) -- in case that has been evicted
       return OVERDUE
     end
     return {record, left}
@@ -182,7 +215,9 @@ if reserved then
   require_primary()
   return false
 end
-if not key and tonumber(age) < tonumber(ARGV[6]) then
+-- Every restart and promotion changes the replication id, and need not break this caller's connection.
+local guard = key and 0 or tonumber(ARGV[6])
+if guard > 0 and (tonumber(age) < guard or not string.find(info('replication'), replid, 1, true)) then
   require_primary()
   return GUARDED
 end
@@ -216,8 +251,8 @@ remove(ARGV[2], ARGV[3])
 require_primary()
 local key, found = ARGV[1], {}
 local function collect(address)
-  local record, left, overdue = standing(address, call('GET', prefix .. address), call('HGET', register, address))
-  if record and not overdue then found[#found + 1] = {string.sub(record, 1, ARGV[2]), left} end
+  local record, left = standing(address, call('GET', prefix .. address), call('HGET', register, address))
+  if record then found[#found + 1] = {string.sub(record, 1, ARGV[2]), left} end
   return record
 end
 collect(key)
@@ -255,23 +290,15 @@ call('SET', prefix .. 'probe', '', 'PX', 1000)
 --- survey(new generation, doubted generation, highest token seen, evidence...) -> see Register.report
 require_primary()
 
--- Asked here, INFO is that of the server which has the data, whatever a proxy in front of it says.
-local function info(section)
-  local text = redis.pcall('INFO', section)
-  return type(text) == 'string' and text or ''
-end
-
-local function field(text, name)
-  return string.match(text, '\n' .. name .. ':([^\r]*)')
-end
-
-local server = info('server')
-local run, promotion = field(server, 'run_id'), field(info('replication'), 'master_replid2')
-local history = run and promotion and run .. ' ' .. promotion or ''
+local server, replication, commands = info('server'), info('replication'), info('commandstats')
+local run, promotion = field(server, 'run_id'), field(replication, 'master_replid2')
+local swaps = string.match(commands, 'cmdstat_swapdb:calls=(%d+)') or 0
+local history = run and promotion and run .. ' ' .. promotion .. ' ' .. swaps or ''
+local replid = string.match(replication, 'master_replid:%x+') or ''
 
 -- The ms for which this server can prove that it has lost no register.
 local function intact_for()
-  local commands, policy = info('commandstats'), field(info('memory'), 'maxmemory_policy')
+  local policy = field(info('memory'), 'maxmemory_policy')
   if history == '' or string.find(promotion, '[^0]') or not (policy and string.find(commands, 'cmdstat_')) then
     return 0
   end
@@ -288,52 +315,52 @@ local generation, recorded = unpack(call('HMGET', register, 'generation', 'histo
 if not generation then
   local age = highest == 0 and intact_for() or 0 -- a caller that has been here before knows that this is a loss
   call('HSET', register, 'generation', ARGV[1], 'history', history, 'age', digits(age))
-  call('HSET', register, 'stamp', 0, 'ttls', '', 'longest', 0)
+  call('HSET', register, 'stamp', 0, 'ttls', '', 'longest', 0, 'swept', 0)
 elseif generation == ARGV[2] or (history ~= '' and history ~= recorded) then -- this may be an older copy
   call('HSET', register, 'generation', ARGV[1], 'history', history, 'age', 0)
 end
+-- A first replica changes the replication id too, with nothing lost.
+if call('HGET', register, 'replid') ~= replid then call('HSET', register, 'replid', replid) end
 -- If the counter is lost while the clock is behind it, go past what may have been granted since the caller looked.
 if counter < highest and microseconds() < highest then
   counter = highest + 1000000
   call('SET', prefix .. 'token', digits(counter))
 end
 
--- `ttls` gives, for each TTL, a stamp that none of its sessions is below. So the whole register is read only when
--- one of them may have expired: about once a TTL, however many processes survey it.
-local function sweep(expired)
-  local fields, live, lowest, longest = call('HGETALL', register), {}, {}, 0
-  for i = 1, #fields, 2 do
-    local session = string.match(fields[i], '^session:(.*)')
-    if session then
-      local ttl, lease, number = string.match(fields[i + 1], '^(%d+) (%d+) (%d+)')
-      if tonumber(number) <= (expired[ttl] or -1) then
-        call('HDEL', register, fields[i])
-        call('DEL', prefix .. fields[i])
-      else
-        live[session], lowest[ttl], longest = true, math.min(lowest[ttl] or number, number), math.max(longest, lease)
-      end
-    end
-  end
-  for i = 1, #fields, 2 do
-    if string.find(fields[i], '/') and not live[string.match(fields[i + 1], '^%S+')] then
-      remove(fields[i], select(2, parse_entry(fields[i + 1])))
+-- A session ends once it has been witnessed silent for its TTL. If it is overdue too, its longest lease is enough, and
+-- nothing is needed if it has no claims.
+local function sweep(expired, now)
+  local lowest, longest = {}, 0
+  for _, session in ipairs(call('SMEMBERS', prefix .. 'sessions')) do
+    local state = call('HGET', register, 'session:' .. session)
+    local ttl, lease, number = string.match(state or '', '^(%d+) (%d+) (%d+)')
+    local overdue = state and select(2, by_the_clock(state))
+    local silence = overdue and lease ~= '0' and lease or ttl
+    if not state or tonumber(number) <= math.max(expired[ttl] or -1, expired[silence] or -1)
+      or (overdue and #call('HGETALL', prefix .. 'session:' .. session) <= 2) then
+      close(session)
+    else
+      for _, each in ipairs({ttl, silence}) do lowest[each] = math.min(lowest[each] or number, number) end
+      longest = math.max(longest, lease)
     end
   end
   local ttls = ''
-  for ttl, number in pairs(lowest) do ttls = ttls .. ' ' .. ttl .. ':' .. digits(number) end
-  call('HSET', register, 'ttls', ttls, 'longest', longest)
+  for silence, number in pairs(lowest) do ttls = ttls .. ' ' .. silence .. ':' .. digits(number) end
+  call('HSET', register, 'ttls', ttls, 'longest', longest, 'swept', digits(now))
 end
 
-local age, ttls
-generation, age, ttls = unpack(call('HMGET', register, 'generation', 'age', 'ttls'))
+local age, ttls, swept
+generation, age, ttls, swept = unpack(call('HMGET', register, 'generation', 'age', 'ttls', 'swept'))
+local expired, now = {}, microseconds() / 1000
 for i = 4, #ARGV do -- "<generation> <age> <ttl>:<stamp> ..."
   local subject, witnessed = string.match(ARGV[i], '^(%S+) (%d+)')
   if subject == generation then
     if tonumber(age) < math.min(witnessed, LONGEST_GUARD) then call('HSET', register, 'age', witnessed) end
-    local expired, due = {}, false
     for ttl, number in string.gmatch(ARGV[i], '(%d+):(%d+)') do expired[ttl] = tonumber(number) end
-    for ttl, lowest in string.gmatch(ttls, '(%d+):(%d+)') do due = due or tonumber(lowest) <= (expired[ttl] or -1) end
-    if due then sweep(expired) end
   end
 end
+-- The sessions are read only when one may have ended, or every ten seconds, however many processes survey them.
+local due = math.abs(now - swept) > 10000
+for ttl, lowest in string.gmatch(ttls, '(%d+):(%d+)') do due = due or tonumber(lowest) <= (expired[ttl] or -1) end
+if due then sweep(expired, now) end
 return {counter, unpack(call('HMGET', register, 'generation', 'history', 'age', 'stamp', 'ttls', 'longest'))}

@@ -40,12 +40,10 @@ class Script(NamedTuple):
         return cls(("SCRIPT", "LOAD", source), ("EVALSHA", digest, str(keys)))
 
 
-_SCRIPTS = {  # without their comments, since each new connection sends them
-    name: Script.of(re.sub(r"(?m)^ +|-- .*", "", _declarations + _preamble + body), keys=1)
+_SOURCES = {  # without their comments, since each new connection sends them
+    name: re.sub(r"(?m)^ +|-- .*", "", _declarations + _preamble + body)
     for name, body in zip(_sections[::2], _sections[1::2], strict=True)
 }
-LOAD_SURVEY = _SCRIPTS["survey"].load
-LOAD = [script.load for name, script in _SCRIPTS.items() if name != "survey"]
 
 
 def marker(generation: str) -> Script:
@@ -58,6 +56,11 @@ class Scripts:
 
     def __init__(self, namespace: str) -> None:
         self.prefix = f"{{{namespace}}}:"  # one hash tag, so one Cluster slot
+        # No other namespace's process can load this one's claim, so a restart that forgets it cannot go unnoticed.
+        sources = _SOURCES | {"claim": f"{_SOURCES['claim']}-- {namespace}"}
+        self._scripts = {name: Script.of(source, keys=1) for name, source in sources.items()}
+        self.load_survey = self._scripts["survey"].load
+        self.load_others = [script.load for name, script in self._scripts.items() if name != "survey"]
         self.open = self._command("open")
         self.renew = self._command("renew")
         self.close = self._command("close")
@@ -72,7 +75,7 @@ class Scripts:
         self.survey = self._command("survey")
 
     def _command(self, name: str) -> Command:
-        return *_SCRIPTS[name].run, self.prefix
+        return *self._scripts[name].run, self.prefix
 
     def keys(self, kind: str, run: Callable[[Command], Any]) -> set[str]:
         """Scan one server for the keys of a kind."""
@@ -94,7 +97,9 @@ def record(text: str, ms_left: int) -> Record:
     token, _, data = text.partition(" ")
     expires_in = (ms_left + 1) / 1000 if ms_left >= 0 else None
     holder = claim_id(data) if token.isdecimal() else ""
-    return Record(holder, int(token), data, expires_in) if holder else Record("", 1, text, expires_in)
+    if not holder:
+        return Record("", 1, text, expires_in)
+    return Record(holder, int(token), data, expires_in, overdue=ms_left == OVERDUE)
 
 
 class Strays:

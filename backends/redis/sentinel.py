@@ -48,10 +48,9 @@ class Sentinels(Discovery):
             min_replicas,
         )
 
-    def has_moved(self, deadline: float) -> bool:
-        if not (self._automatic and self._votes and (known := self._primary)):
-            return False
-        return self._find(deadline).name != known.name
+    def confirm(self, deadline: float) -> None:
+        if self._automatic and self._votes and self._primary:
+            self._primary = self._find(deadline)
 
     @property
     def _votes(self) -> bool:

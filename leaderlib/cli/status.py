@@ -13,7 +13,7 @@ from leaderlib.core.drivers import THREAD, run
 from leaderlib.core.engine import Engine
 from leaderlib.jobs import history
 from leaderlib.partitions import assignment
-from leaderlib.records import encode, holder_of, name_of
+from leaderlib.records import alive, encode, holder_of, name_of
 
 Report = dict[str, list[dict[str, Any]]]
 
@@ -39,7 +39,7 @@ def _gather(engine: Engine, only: str | None) -> Report:
         return sorted(run(engine.ask(THREAD, backend.keys, kind)))
 
     def holders(key: str) -> list[dict[str, Any]]:
-        found = sorted(run(engine.ask(THREAD, backend.read, key)), key=lambda record: record.token)
+        found = sorted(alive(run(engine.ask(THREAD, backend.read, key))), key=lambda record: record.token)
         return [holder_of(record)._asdict() for record in found]
 
     report: Report = {"holders": [], "jobs": [], "groups": [], "partitions": []}

@@ -138,6 +138,7 @@ class Engine:
     def _attempt(
         self, request: Callable[..., T], arguments: tuple[object, ...], started: float, until: float, first: bool
     ) -> T:
+        forks.check()
         if self._closed:
             self.check_open()
         moment, outages = now(), self.outages
@@ -300,8 +301,12 @@ class Engine:
         """In a forked child: every copied lease is invalid, and releasing one does nothing."""
         for session in self.sessions:
             session.deadline.lapse()
-        self.backend.forked()
         self.heir = self._afresh()
         self.heir.outages.served = self.outages.served
         if self.closing.is_set:
             self.heir.closing.set()
+        try:
+            self.backend.forked()
+        except Exception:  # it may still have the parent's sockets
+            self.heir.closing.set()
+            log.exception("a coordinator is closed in this forked child, since it could not start afresh")

@@ -73,10 +73,13 @@ class Outages:
 
 
 def _unexpected(error: Exception) -> Refused:
-    """Its text may quote a secret, so only its type is shown."""
+    """Its text may quote a secret, so the log gets only its type and place."""
+    import traceback
+
+    places = [f" at {frame.filename}:{frame.lineno}" for frame in traceback.extract_tb(error.__traceback__)[-1:]]
     refusal = Refused(
-        f"a request to the service ended in {type(error).__name__}: check that the URL leads to the service itself, "
-        "and any provider of credentials"
+        f"a request to the service ended in {type(error).__name__}{''.join(places)}: check that the URL leads to "
+        "the service itself, and any provider of credentials"
     )
     refusal.__cause__ = error
     return refusal

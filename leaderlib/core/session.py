@@ -104,17 +104,21 @@ class Session:
             raise
         except NotYet:
             self._contending_until = now() + CONTENDING_SECONDS
+            self._answered(stake)
             raise
         if record and record.id == stake.id:
             stake.token = record.token
         else:
             self._contending_until = now() + CONTENDING_SECONDS
+        self._answered(stake)
+        return record
+
+    def _answered(self, stake: Stake) -> None:
         with self._engine.lock:
             stake.unanswered -= 1
             if stake.dropped_at:  # its task was cancelled meanwhile
                 self.orphans[stake.id] = stake
                 self._engine.requests.submit(partial(self.release, stake, now()))
-        return record
 
     def drop(self, stake: Stake) -> bool:
         """Stop wanting the claim. Says whether it may stand, and so needs `release`."""

@@ -111,7 +111,7 @@ async def latest(engine: Engine, driver: Driver, key: str, *, stop: Flag | None 
     engine.check_open()
     entry = await load(engine, driver, key, stop=stop)
     while entry and entry.run.outcome == "running":
-        holders = await engine.ask(driver, engine.backend.read, key, stop=stop)
+        holders = records.alive(await engine.ask(driver, engine.backend.read, key, stop=stop))
         if any(record.token == entry.run.token for record in holders):
             break
         before, entry = entry, await load(engine, driver, key, stop=stop)

@@ -47,6 +47,7 @@ class Layout:
     def check(self, members: list[Record], stored: Assignment | None) -> None:
         """Raises ConfigError if the oldest member, or replicated data, has another layout."""
         mine = f"the partitions {self.name!r} have count={self.count}, replicas={self.replicas} here"
+        members = records.alive(members)
         if members and not self.agrees(oldest := min(members, key=lambda member: member.token)):
             theirs = records.parse(oldest.data)
             raise ConfigError(

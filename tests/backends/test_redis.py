@@ -17,7 +17,7 @@ from tests.waiting import until
 
 pytestmark = pytest.mark.xdist_group("redis-own")
 
-REGISTER_FIELDS = {"generation", "history", "age", "stamp", "ttls", "longest"}
+REGISTER_FIELDS = {"generation", "history", "replid", "age", "stamp", "ttls", "longest", "swept"}
 
 
 @pytest.fixture
@@ -47,8 +47,16 @@ def test_the_stored_layout_is_the_documented_one(client, node):
     lock, entry = client.take("lock/a%2Fb"), client.take("queue/q", shared=True)
     client.backend.store(lock, "history", soon())
     session = f"{{app}}:session:{client.session}"
-    expiring = {"{app}:lock/a%2Fb", f"{{app}}:queue/q/{entry.id}", "{app}:ids:queue/q"}
-    assert set(node.client.keys()) == expiring | {"{app}:token", "{app}:value:lock/a%2Fb", "{app}:register", session}
+    expiring = {"{app}:lock/a%2Fb", f"{{app}}:queue/q/{entry.id}"}
+    lasting = {
+        "{app}:ids:queue/q",
+        "{app}:token",
+        "{app}:value:lock/a%2Fb",
+        "{app}:register",
+        "{app}:sessions",
+        session,
+    }
+    assert set(node.client.keys()) == expiring | lasting
     assert {key for key in node.client.scan_iter() if 0 < node.client.pttl(key) <= 20_000} == expiring
     assert node.client.get("{app}:lock/a%2Fb") == f"{lock.token} {lock.data}"
     assert node.client.get("{app}:token") == str(entry.token)
@@ -59,7 +67,7 @@ def test_the_stored_layout_is_the_documented_one(client, node):
     register = node.client.hgetall("{app}:register")
     assert register.pop(lock.key) == f"{client.session} {lock.token} {lock.data}"
     assert register.pop(f"queue/q/{entry.id}") == f"{client.session} {entry.token} {entry.data}"
-    assert register.pop(f"session:{client.session}").startswith(f"20000 20000 {register['stamp']} ")
+    assert register.pop(f"session:{client.session}").startswith(f"20000 0 {register['stamp']} ")
     assert set(register) == REGISTER_FIELDS
 
 
@@ -68,7 +76,7 @@ def test_many_names_leave_only_the_counter_and_an_empty_register(server, node, c
     for number in range(2000):
         with coordinator.lock(f"name{number}"):
             pass
-    assert [node.client.hlen(key) for key in node.client.keys("*session*")] == [1]
+    assert [node.client.hlen(key) for key in node.client.keys("*session:*")] == [1]
     coordinator.close()
     until(lambda: sorted(node.client.keys()) == ["{app}:register", "{app}:token"])
     assert set(node.client.hkeys("{app}:register")) == REGISTER_FIELDS

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import redis
@@ -104,6 +104,57 @@ def test_a_process_that_has_seen_the_register_knows_that_it_is_missing(server, c
     assert_succeeds(rival, lease)
 
 
+def test_an_old_register_that_is_swapped_back_in_is_waited_out(server, connect, cut_off):
+    node = server.nodes[0]
+    connect(node).elector("warm").acquire().release()
+    node.client.swapdb(0, 1)
+    lease = cut_off(node)
+    node.client.swapdb(0, 1)
+    assert_succeeds(connect(node), lease)
+
+
+def test_a_rewind_under_an_open_connection_is_waited_out(server, connect, cut_off):
+    node = server.nodes[0]
+    stale = server.node(f"replicaof {node.host} {node.port}")
+    node.wait_for_replicas(1)
+    rival = connect(node, "restart_guard=6", ttl=60)
+    rival.elector("another").acquire()
+    until(lambda: stale.client.keys("*lock/another"))
+    stale.client.replicaof("NO", "ONE")
+    lease = cut_off(node, query="restart_guard=6", ttl=6)
+    node.client.replicaof(stale.host, stale.port)
+    until(lambda: node.client.info()["master_link_status"] == "up")
+    node.client.replicaof("NO", "ONE")
+    assert_succeeds(rival, lease)
+
+
+def test_a_long_ttl_delays_nobody_where_nothing_was_lost(server, connect, caplog):
+    node = server.nodes[0]
+    serving = connect(node, "restart_guard=1", ttl=1)
+    lease = serving.elector("x").acquire()
+    for query in "restart_guard=false", "restart_guard=1":
+        visitor = connect(node, query, ttl=HOUR)
+        assert in_thread(visitor.elector(query).try_acquire).result(20)
+    connect(node, f"restart_guard={HOUR}", ttl=HOUR).group("visitors").join().__enter__()
+    outlives(lease)
+    assert in_thread(serving.elector("y").try_acquire).result(20)
+
+
+def test_a_long_ttl_that_has_run_out_unseen_is_witnessed_only_for_the_guard(stepped, connect, cut_off):
+    lease = cut_off(stepped, ttl=HOUR)
+    stepped.clock.set(2 * HOUR)
+    assert_succeeds(connect(stepped), lease)
+
+
+def test_sessions_that_ended_with_no_claim_need_no_witness(stepped, connect, namespace):
+    with bare(f"redis://{stepped}", namespace) as backend:
+        for _ in range(10):
+            backend.open(soon())
+        stepped.clock.set(HOUR)
+        backend.open(soon())
+    assert len(stepped.client.keys("*session:*")) == 1
+
+
 @pytest.mark.parametrize("kind", [Redis, NewestRedis, Valkey])
 def test_a_first_use_of_a_long_running_server_does_not_wait(connect_to, caplog, kind):
     with kind() as server:
@@ -153,9 +204,9 @@ def test_eviction_costs_a_live_holder_nothing(server, connect, namespace):
         (member,) = rival.group("workers").members()
         evict(node, f"{{{namespace}}}:lock/x")
         assert rival.elector("x").try_acquire() is None
+        assert rival.group("workers").members() == [member]
         node.client.config_set("maxmemory", 0)
         outlives(lease, 1)
-        until(lambda: rival.group("workers").members() == [member])
 
 
 @pytest.mark.parametrize("step", [HOUR, -HOUR], ids=["forward", "back"])
@@ -164,6 +215,19 @@ def test_a_step_of_the_clock_costs_a_live_holder_nothing(stepped, connect, step)
         stepped.clock.set(step)
         assert connect(stepped, "restart_guard=false").elector("x").try_acquire() is None
         outlives(lease, 1)
+
+
+def test_a_holder_that_only_looks_dead_still_counts(server, connect_to):
+    clock = SteppedClock(server.folder)
+    hosts = ",".join(str(server.node(prefix=clock.prefix)) for _ in range(3))
+    holder, operator = (connect_to(f"redlock://{hosts}?restart_guard=false") for _ in range(2))
+    job = holder.scheduled("job", every="10000h")(lambda: clock.set(HOUR))
+    job()
+    assert job.last_run().outcome == "done"
+    lease = holder.elector("x").acquire()
+    clock.set(2 * HOUR)
+    assert operator.evict("x").token == lease.token
+    assert not lease.valid
 
 
 @pytest.mark.parametrize("step", [HOUR, -HOUR], ids=["forward", "back"])
@@ -220,7 +284,7 @@ class Hosted(Proxy):
         self.hidden, self.renamed = hidden, renamed
 
     def _carry(self, source, sink, direction):
-        super()._carry(SimpleNamespace(recv=lambda size: self._edit(source.recv(size))), sink, direction)
+        super()._carry(Mock(recv=lambda size: self._edit(source.recv(size))), sink, direction)
 
     def _edit(self, data):
         """Each edit keeps the length."""
