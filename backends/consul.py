@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import logging
 import math
 import os
 import re
@@ -33,8 +32,6 @@ _OPERATIONS = 64  # the most that one transaction may hold
 _LONGEST_LOCK_DELAY = 60  # Consul silently cuts a longer one
 _FEW_CLAIMS = 4 * _OPERATIONS  # beyond this, one listing is quicker than a check of each
 _RESTART_GUARD = 15  # for how long a -dev agent, which starts empty, grants no lease
-
-log = logging.getLogger("leaderlib")
 
 
 class ConsulBackend(Backend):
@@ -70,10 +67,9 @@ class ConsulBackend(Backend):
         self._granted_ttl = max(self._granted_ttl, ttl)
         if not _is_dev(self._request("GET", "agent/self", deadline, urgent=True)):
             return Grant(session, ttl)
-        if not self._grants_from:
-            log.warning("%s runs with -dev, so a restart starts its tokens again: give it a data_dir", self._http.name)
+        warning = f"{self._http.name} runs with -dev, so a restart starts its tokens again: give it a data_dir"
         self._grants_from = now() + _RESTART_GUARD - self._uptime(deadline)  # no session outlives a restart
-        return Grant(session, ttl, recovery=_RESTART_GUARD)
+        return Grant(session, ttl, recovery=_RESTART_GUARD, warning=warning)
 
     def _uptime(self, deadline: float) -> float:
         """A lower bound, which is 0 if the server does not tell."""

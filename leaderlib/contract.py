@@ -41,6 +41,8 @@ class Grant(NamedTuple):
     """Whether a renewal proves only that the one before it reached the node that expires sessions."""
     recovery: float = math.inf
     """How long the service grants nothing after it has lost its data. No lease may outlast that, whatever its TTL."""
+    warning: str = ""
+    """Something about the set-up that its operator should know, with the cure. Each text is logged once."""
 
 
 class Claim:

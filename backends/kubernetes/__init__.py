@@ -72,7 +72,7 @@ class KubernetesBackend(Backend):
         name = self._name_of(claim)
         # No transaction spans two objects. `unless` serves only fairness, so a look beforehand will do.
         blocker = self._get(self._name(unless), deadline) if unless and not claim.shared else None
-        blocked = bool(blocker and self._standing(blocker, deadline))
+        blocked = bool(blocker and self._alive(blocker, deadline))
         if not blocked and (granted := self._write(self._granting(claim, None), deadline)):
             return self._checked(granted, deadline)
         if not (lease := self._get(name, deadline)):
@@ -80,7 +80,7 @@ class KubernetesBackend(Backend):
         if lease.holds(claim):
             return self._checked(lease, deadline)
         if lease.record and (left := self._lapses_in(lease)) > 0:
-            if record := self._standing(lease, deadline):
+            if record := self._alive(lease, deadline):
                 return record
             reason = f"the Lease {name} looks abandoned, but must be seen unchanged for {lease.duration} s"
             raise NotYet(reason, min(left, 0.5))
@@ -150,7 +150,7 @@ class KubernetesBackend(Backend):
         return self._sightings.lapses_in(lease.name, lease.duration, lease.version)
 
     def _standing(self, lease: Lease, deadline: float) -> Record | None:
-        """The record, unless it looks abandoned. One that has lapsed is cleared away."""
+        """The record, unless it has lapsed. Then it is cleared away."""
         if not (record := lease.record):
             return None
         if (left := self._lapses_in(lease)) <= 0:
@@ -159,7 +159,11 @@ class KubernetesBackend(Backend):
             return None
         # Without this hint, a dead holder would look alive to every short-lived caller. It never grants anything.
         # A write in the future means that the server's clock has stepped back, and proves no life either.
-        return record._replace(expires_in=left) if abs(lease.raw["age"]) <= lease.duration else None
+        return record._replace(expires_in=left, overdue=abs(lease.raw["age"]) > lease.duration)
+
+    def _alive(self, lease: Lease, deadline: float) -> Record | None:
+        record = self._standing(lease, deadline)
+        return record if record and not record.overdue else None
 
     def _change(self, claim: Claim, write: Callable[[Lease], object], deadline: float) -> bool:
         """Applies a compare-and-swap to the newest version, if the claim stands."""

@@ -15,6 +15,7 @@ from leaderlib.durations import seconds
 from leaderlib.errors import ConfigError
 from leaderlib.url import Url
 
+from .. import restart_guard
 from . import statements
 from .connection import Row
 from .database import Database, Parameters
@@ -23,7 +24,6 @@ from .generations import RAISE_AGE, Generation, Generations, generation_of, offs
 from .pool import Pool
 from .watches import Watches
 
-_DEFAULT_GUARD = 15.0
 _ASK_AGAIN = 0.25
 
 
@@ -33,8 +33,9 @@ class PostgreSQLBackend(Backend):
     def __init__(self, url: Url) -> None:
         self._pool = Pool(url, "schema", "restart_guard")
         self._database = Database(self._pool, url.options.get("schema", "public"))
+        chosen = url.options.get("restart_guard", restart_guard.DEFAULT)
         try:
-            guard = seconds(url.options.get("restart_guard", _DEFAULT_GUARD), "restart_guard", least=0.1, most=86_400)
+            guard = seconds(chosen, "restart_guard", least=restart_guard.SHORTEST, most=restart_guard.LONGEST)
         except ValueError as error:
             raise ConfigError(str(error)) from None
         self._generations = Generations(self._database, guard)
@@ -54,7 +55,9 @@ class PostgreSQLBackend(Backend):
             fields = {"session": session, "generation": generation.id, "ttl": f"{self.ttl:f} seconds"}
             if self._database.write(statements.OPEN, fields, deadline, urgent=True)[0]:
                 # A standby may miss every trace of this session, so its successor can only wait for the guard.
-                return Grant(session, self.ttl, recovery=self._generations.guard)
+                guard = self._generations.guard
+                warning = restart_guard.warning(restart_guard.mismatch(guard, self.ttl, generation.guard))
+                return Grant(session, self.ttl, recovery=guard, warning=warning)
             generation = self._generations.current(deadline)
 
     def renew(self, session: str, claims: Sequence[Claim], deadline: float) -> Collection[str]:
@@ -101,7 +104,7 @@ class PostgreSQLBackend(Backend):
         if not holder:
             return None
         self._watches.learn(claim.key, [holder.id])
-        if holder.id != claim.id and holder.expires_in is None:
+        if holder.id != claim.id and holder.overdue:
             raise NotYet("its holder looks expired, but has yet to be seen not renewing for a TTL", _ASK_AGAIN)
         if holder.id == claim.id and not won:  # an earlier try made it, whose commit may not have reached the standby
             confirmed = self._database.write(statements.CONFIRM, fields | {"generation": generation.id}, deadline)[0]
@@ -115,7 +118,7 @@ class PostgreSQLBackend(Backend):
         rows = self._database.read(statements.READ, {"hash": self._hash(key)}, deadline)
         records = [_record(row) for row in rows]
         self._watches.learn(key, (record.id for record in records))
-        return [record for record in records if record.expires_in is not None]
+        return records
 
     def load(self, key: str, deadline: float) -> str | None:
         rows = self._database.read(statements.LOAD, {"hash": self._hash(key)}, deadline)
@@ -125,9 +128,8 @@ class PostgreSQLBackend(Backend):
         fields = {"hash": self._hash(guard.key), "id": guard.id, "generation": generation_of(guard.session)}
         for _ in range(2):
             while rows := self._database.read(statements.GUARD_VERSION, fields, deadline):
-                if self._database.write(statements.STORE, fields | {"version": rows[0][0], "value": value}, deadline)[
-                    0
-                ]:
+                change = {"version": rows[0][0], "value": value}
+                if self._database.write(statements.STORE, fields | change, deadline)[0]:
                     return True
             self._generations.current(deadline)  # perhaps the server has only restarted
         return False
@@ -146,7 +148,7 @@ class PostgreSQLBackend(Backend):
         connection = self._pool.connect(deadline)
         self._pool.discard(connection)
         waiters = Finding("waiters", "poll, because of a pooler" if connection.pooled else "are notified")
-        return [*diagnose(self._database, self._generations, deadline), waiters]
+        return [*diagnose(self._database, self._generations, self.ttl, deadline), waiters]
 
     def disconnect(self) -> None:
         watcher = self._watches.watcher
@@ -190,4 +192,4 @@ class PostgreSQLBackend(Backend):
 
 def _record(row: Row) -> Record:
     id, token, data, session, expires_in = row
-    return Record(id, int(token) + offset_of(session), data, float(expires_in) if expires_in else None)
+    return Record(id, int(token) + offset_of(session), data, float(expires_in) if expires_in else None, not expires_in)

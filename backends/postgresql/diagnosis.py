@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from leaderlib.contract import Finding
 
+from .. import restart_guard
 from .database import Database
 from .generations import Generation, Generations
 
@@ -17,7 +18,7 @@ _SETTINGS = """
     FROM pg_stat_replication"""
 
 
-def diagnose(database: Database, generations: Generations, deadline: float) -> Iterator[Finding]:
+def diagnose(database: Database, generations: Generations, ttl: float, deadline: float) -> Iterator[Finding]:
     ((version, fsync, names, user, sequence, shipped, *standbys),) = database.read(_SETTINGS, {}, deadline)
     facts = generations.facts(deadline)
     yield Finding("version", f"PostgreSQL {version}")
@@ -32,9 +33,9 @@ def diagnose(database: Database, generations: Generations, deadline: float) -> I
     if not facts.may_advance:
         result = "could fall after a restore from files, or for leaderlib 0.1 after a promotion"
         yield Finding("tokens", result, f'GRANT UPDATE ON SEQUENCE {sequence} TO "{user}"')
-    if facts.record and (largest := Generation.parse(facts.record).guard) != generations.guard:
-        result = f"{generations.guard:g} s here, and {largest:g} s on record"
-        yield Finding("restart guard", result, "give every process the same restart_guard=")
+    on_record = Generation.parse(facts.record).guard if facts.record else 0
+    if problem := restart_guard.mismatch(generations.guard, ttl, on_record):
+        yield problem
 
 
 def _replication(names: str, user: str, shipped: bool, connected: int, visible: int, synchronous: int) -> Finding:

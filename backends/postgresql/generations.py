@@ -31,6 +31,7 @@ _RECORD = "public.leaderlib_values WHERE hash = 'generation'"
 IS_CURRENT = f"EXISTS (SELECT FROM {_RECORD} AND key = concat(%(generation)s, ' ', {_STATE}))"
 IS_UNCHANGED = f"EXISTS (SELECT FROM {_RECORD} AND key = %(era)s AND key = concat(%(generation)s, ' ', {_STATE}))"
 CURRENT = f"SELECT value FROM {_RECORD} AND substr(key, strpos(key, ' ') + 1) = {_STATE}"
+GUARD = f"(SELECT (value::jsonb ->> 'guard')::float8 FROM {_RECORD})"
 
 RAISE_AGE = f"""
     UPDATE public.leaderlib_values SET value = jsonb_set(value::jsonb, '{{age}}', %(age)s)::text

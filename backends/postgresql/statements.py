@@ -2,9 +2,12 @@
 
 from leaderlib.contract import WITNESS_SLACK
 
-from .generations import CURRENT, IS_CURRENT, IS_UNCHANGED
+from .generations import CURRENT, GUARD, IS_CURRENT, IS_UNCHANGED
 
 # Sessions
+
+# Only a hint, since the wall clock may have stepped. False for one that looks expired, or renewed in the future.
+_LOOKS_ALIVE = f"(expires - clock_timestamp() BETWEEN '-{WITNESS_SLACK} s' AND ttl + '{WITNESS_SLACK} s')"
 
 OPEN = f"""
     INSERT INTO public.leaderlib_sessions SELECT %(session)s, %(ttl)s, clock_timestamp() + %(ttl)s
@@ -26,8 +29,11 @@ CLOSE = _END.format("id = %(session)s")
 # A session's stamp is the id of the transaction that last wrote its row, whichever release of leaderlib that was.
 # The row keeps only 32 bits of it, and the snapshot gives the rest.
 _NEXT_ID = "txid_snapshot_xmax(txid_current_snapshot())"
+# `seconds` is the silence that ends it. For one of ours that is overdue too, its longest lease is enough.
 _STAMPED = f"""
-    SELECT id, xmin AS version, extract(epoch FROM ttl)::float8 AS seconds,
+    SELECT id, xmin AS version,
+        least(extract(epoch FROM ttl)::float8, CASE WHEN strpos(id, '.') > 0 AND NOT {_LOOKS_ALIVE} THEN {GUARD} END)
+            AS seconds,
         {_NEXT_ID} - (({_NEXT_ID} - xmin::text::bigint) & 4294967295) AS stamp
     FROM public.leaderlib_sessions"""
 
@@ -47,10 +53,9 @@ EXPIRE = _END.format(f"""id IN (
 
 # Claims
 
-# Only a hint, since the wall clock may have stepped. Null for a session that looks expired, or renewed in the future.
 _EXPIRES_IN = f"""(
-    SELECT extract(epoch FROM expires - clock_timestamp()) FROM public.leaderlib_sessions WHERE id = claim.session
-    AND expires - clock_timestamp() BETWEEN '-{WITNESS_SLACK} s' AND ttl + '{WITNESS_SLACK} s')"""
+    SELECT extract(epoch FROM expires - clock_timestamp()) FROM public.leaderlib_sessions
+    WHERE id = claim.session AND {_LOOKS_ALIVE})"""
 
 READ = f"SELECT id, token, data, session, {_EXPIRES_IN} FROM public.leaderlib_claims AS claim WHERE hash = %(hash)s"
 

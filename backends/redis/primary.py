@@ -11,6 +11,7 @@ from typing import Any
 from leaderlib.contract import Backend, Claim, Evidence, Finding, Grant, Record, SessionGone, Survey
 from leaderlib.errors import Unavailable
 
+from .. import restart_guard
 from .discovery import Discovery
 from .link import Link
 from .register import Register
@@ -26,7 +27,6 @@ class PrimaryBackend(Backend):
         self._idle: list[Link] = []
         self._strays = Strays()
         self._sequence = itertools.count(1)
-        self._warnings: set[str] = set()
 
     def bind(self, namespace: str, ttl: float) -> None:
         super().bind(namespace, ttl)
@@ -40,8 +40,8 @@ class PrimaryBackend(Backend):
         self.survey({}, deadline)
         if not self._run(self._register.open(session), deadline):
             raise Unavailable("Redis has just been flushed")
-        self._register.warn(self._warnings)
-        return Grant(session, self.ttl, recovery=self._safeguards.recovery)
+        warning = restart_guard.warning(self._register.mismatch)
+        return Grant(session, self.ttl, recovery=self._safeguards.recovery, warning=warning)
 
     def renew(self, session: str, claims: Sequence[Claim], deadline: float) -> Collection[str]:
         self._inspect(deadline)
@@ -97,7 +97,7 @@ class PrimaryBackend(Backend):
     def diagnose(self, deadline: float) -> list[Finding]:
         link = self._borrow(deadline)
         info = parse_info(self._run(INFO, deadline, link))
-        return findings(link.server, info, self._discovery.replicas) + self._register.findings()
+        return [*findings(link.server, info, self._discovery.replicas), *self._register.findings()]
 
     def disconnect(self) -> None:
         self._subscriber.watcher.stop()

@@ -22,6 +22,7 @@ from leaderlib.contract import Backend, Claim, Evidence, Finding, Grant, NotYet,
 from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
 from leaderlib.url import Url
 
+from .. import restart_guard
 from .link import Link, Server, login, uses_tls
 from .panel import Panel, Seat
 from .register import Register
@@ -50,7 +51,6 @@ class RedlockBackend(Backend):
         self._idle: list[Panel] = []
         self._strays = Strays()
         self._sequence = itertools.count(1)
-        self._warnings: set[str] = set()
         self._renewals = 0
         self._released = set[str](), set[str]()
         """The ids released in this renewal period and in the last, which a repair must not bring back."""
@@ -73,9 +73,8 @@ class RedlockBackend(Backend):
             opened = panel.ask(lambda server: self._registers[server].open(session), deadline)
             if sum(map(bool, opened.values())) < self._majority:
                 raise panel.shortfall("too few Redis servers opened the session")
-        for register in self._registers.values():
-            register.warn(self._warnings)
-        return Grant(session, self.ttl * (1 - _DRIFT), recovery=self._safeguards.recovery)
+        warning = max(restart_guard.warning(register.mismatch) for register in self._registers.values())
+        return Grant(session, self.ttl * (1 - _DRIFT), recovery=self._safeguards.recovery, warning=warning)
 
     def renew(self, session: str, claims: Sequence[Claim], deadline: float) -> Collection[str]:
         self._renewals += 1

@@ -6,20 +6,18 @@ it, which grants nothing until it has been witnessed for as long as any forgotte
 
 from __future__ import annotations
 
-import logging
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from leaderlib.contract import Evidence, Finding, NotYet, Survey
 from leaderlib.errors import Unavailable
 
+from .. import restart_guard
 from .link import Link, Server
 from .safeguards import INFO, Safeguards, parse_info
 from .scripts import GUARDED, Command, Scripts, marker
-
-log = logging.getLogger("leaderlib")
 
 _ASK_AGAIN = 0.1
 
@@ -42,7 +40,11 @@ class Register:
 
     @property
     def is_guarded(self) -> bool:
-        return self._age * 1000 < int(self.guard)
+        return self._guard_left > 0
+
+    @property
+    def _guard_left(self) -> float:
+        return int(self.guard) / 1000 - self._age
 
     def connect(self, server: Server, mode: str, deadline: float) -> Link:
         """A new link to a primary. No connection outlives a restart, so this is the place to look for one."""
@@ -93,32 +95,22 @@ class Register:
             return NotYet("its holder looks dead, but has to be seen silent for its TTL", _ASK_AGAIN)
         reason = f"{server} has just started, been promoted or been flushed, and may have forgotten a holder"
         reason += " (in development, add ?restart_guard=false)"
-        return NotYet(reason, max(int(self.guard) / 1000 - self._age, _ASK_AGAIN))
+        return NotYet(reason, max(self._guard_left, _ASK_AGAIN))
 
-    def guard_finding(self) -> Finding:
-        guard, longest = self._restart_guard, self._longest_lease
-        if not guard:
-            return Finding("restart guard", "off", "remove restart_guard=false, except in development")
-        cure = f"give every process ?restart_guard={max(self._ttl, longest):g}"
-        if longest > guard:
-            return Finding("restart guard", f"{guard:g} s here, but another process has leases of {longest:g} s", cure)
-        if self._ttl > guard:
-            return Finding("restart guard", f"{guard:g} s, so a lease lasts as if the TTL were that", cure)
-        left = int(self.guard) / 1000 - self._age
-        return Finding("restart guard", f"grants nothing for another {left:.0f} s" if self.is_guarded else "on")
+    @property
+    def mismatch(self) -> Finding | None:
+        guard = self._restart_guard
+        return restart_guard.mismatch(guard, self._ttl, self._longest_lease) if guard else None
 
-    def findings(self) -> list[Finding]:
-        if self._sees_restarts:
-            return [self.guard_finding()]
-        cure = "let scripts run INFO; until then a restart is noticed only if the server forgets its scripts"
-        return [self.guard_finding(), Finding("restarts", "the server hides its run_id", cure)]
-
-    def warn(self, warned: set[str]) -> None:
-        """Of a guard that is too short, unless that is among the warnings already given."""
-        _, result, cure = self.guard_finding()
-        if self._restart_guard and cure and result not in warned:
-            warned.add(result)
-            log.warning("Redis's restart guard is %s: %s", result, cure)
+    def findings(self) -> Iterator[Finding]:
+        if not self._restart_guard:
+            yield Finding("restart guard", "off", "remove restart_guard=false, except in development")
+        else:
+            state = f"grants nothing for another {self._guard_left:.0f} s" if self.is_guarded else "on"
+            yield self.mismatch or Finding("restart guard", state)
+        if not self._sees_restarts:
+            cure = "let scripts run INFO; until then a restart is noticed only if the server forgets its scripts"
+            yield Finding("restarts", "the server hides its run_id", cure)
 
 
 def _is_marked(link: Link, generation: str, deadline: float) -> bool:

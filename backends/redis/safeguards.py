@@ -12,14 +12,13 @@ from leaderlib.durations import Duration, seconds
 from leaderlib.errors import ConfigError, Unavailable
 from leaderlib.url import Url
 
+from ..restart_guard import DEFAULT, LONGEST, SHORTEST
 from .link import Link, Server
-from .scripts import LONGEST_GUARD, Command
+from .scripts import Command
 
 OPTIONS = ("restart_guard", "allow_eviction")
 INFO: Command = ("INFO",)  # hosted services disable CONFIG
 
-_DEFAULT_GUARD = 15
-_SHORTEST_GUARD = 0.1  # the shortest TTL
 _LONGEST_WAIT = 1  # a deposed primary never gets its acknowledgements, and the caller should look for the new one
 _SCHEMES = {"standalone": "redis://", "sentinel": "redis+sentinel://", "cluster": "redis+cluster://"}
 
@@ -45,12 +44,12 @@ class Safeguards:
     @classmethod
     def of(cls, restart_guard: Duration | bool, allow_eviction: bool) -> Self:
         if isinstance(restart_guard, bool):
-            return cls(_DEFAULT_GUARD * restart_guard, allow_eviction)
+            return cls(DEFAULT * restart_guard, allow_eviction)
         try:
-            guard = seconds(restart_guard, "restart_guard", most=LONGEST_GUARD)
+            guard = seconds(restart_guard, "restart_guard", most=LONGEST)
         except ValueError as error:
             raise ConfigError(f"{error}; or true or false") from error
-        return cls(guard and max(guard, _SHORTEST_GUARD), allow_eviction)
+        return cls(guard and max(guard, SHORTEST), allow_eviction)
 
     @classmethod
     def from_url(cls, url: Url) -> Self:

@@ -10,20 +10,21 @@ from typing import Any, NamedTuple, Self
 
 from leaderlib.contract import WITNESS_SLACK, Claim, Record, claim_id
 
+from .. import restart_guard
+
 Command = tuple[str | int, ...]
 
 GONE, GUARDED, OVERDUE = -1, -2, -3
 """Why a claim was neither won nor lost: no session, the restart guard, or a holder that only looks dead."""
 WHOLE, HEAD = -1, 140
 """The last byte of a record to read: all of it, or enough for its token and id."""
-LONGEST_GUARD = 86_400
 
 _CONSTANTS = {
     "GONE": GONE,
     "GUARDED": GUARDED,
     "OVERDUE": OVERDUE,
     "SLACK": round(WITNESS_SLACK * 1000),
-    "LONGEST_GUARD": LONGEST_GUARD * 1000,
+    "LONGEST_GUARD": restart_guard.LONGEST * 1000,
 }
 _declarations = "".join(f"local {name} = {value}\n" for name, value in _CONSTANTS.items())
 _preamble, *_sections = re.split(r"(?m)^--- (\w+).*", Path(__file__).with_suffix(".lua").read_text())

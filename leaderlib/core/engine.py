@@ -82,6 +82,7 @@ class Engine:
         """Guarded by `lock`."""
         self._guard = guard
         self._opening = threading.RLock()
+        self._warned = ""
         self._background: Background | None = None
         self._closed = False
         self._afresh = partial(Engine, backend, identity, connect_timeout, hooks, guard)
@@ -182,7 +183,11 @@ class Engine:
             if self.session and self.session.deadline.remaining(now()):
                 return self.session
             sent = now()
-            session = Session(self, self.backend.open(deadline), sent)
+            grant = self.backend.open(deadline)
+            session = Session(self, grant, sent)
+            if grant.warning and grant.warning != self._warned:
+                self._warned = grant.warning
+                log.warning("%s", grant.warning)
             lifetime.close_with_worker_process()
             if self._guard:
                 self._guard.opened(session.id)

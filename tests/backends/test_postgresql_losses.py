@@ -95,6 +95,17 @@ def test_a_step_of_the_clock_ends_no_live_lease_and_delays_no_failover(server, c
     assert max(takeover.result(15) for takeover in takeovers) < cut_at + TTL + 1
 
 
+def test_a_long_ttl_gets_a_warning_and_once_overdue_is_witnessed_only_for_the_guard(
+    server, connect, behind_proxy, caplog
+):
+    proxy, through = behind_proxy
+    lease = hold(connect(through(server.direct_url), ttl=600))
+    assert "?restart_guard=600" in caplog.text
+    proxy.hold()
+    server.clock.set(3600)
+    succeed(lease, connect(server.direct_url))
+
+
 def test_a_session_that_renews_as_0_1_does_is_ended_only_once_it_stops(server, connect, namespace):
     rival = connect(server.url)
     rival.elector("x").acquire()
