@@ -99,7 +99,7 @@ def test_an_old_record_is_taken_only_after_it_was_seen_unchanged_for_its_duratio
 
     def looks_abandoned():
         with bare(server.url, namespace) as newcomer:
-            return not newcomer.read("lock/job", now() + 20)
+            return newcomer.read("lock/job", now() + 20)[0].overdue
 
     until(looks_abandoned)
     with bare(server.url, namespace) as backend, pytest.raises(NotYet):

@@ -84,7 +84,7 @@ def test_the_documented_sql_gives_enough_rights_and_no_secret_leaks(server, conn
         server.sql(documented, database="narrow")
         with (coordinator := connect_to(url)).lock("x") as lease:
             texts.append(repr([coordinator, lease]))
-        a = client(url)
+        a = client(f"{url}?restart_guard=20")
         held = a.take("lock/x")
         assert all(a.backend.store(held, value, soon()) for value in "12")
         assert held.id in a.backend.renew(a.session, [held], soon())
@@ -153,7 +153,10 @@ def test_a_standby_is_refused_or_passed_over_like_a_dead_or_silent_host(server, 
         hosts = ",".join(f"127.0.0.1:{port}" for port in ports)
         with connect_to(f"postgresql://postgres@{hosts}/postgres", connect_timeout=20).lock("x"):
             until(lambda: server.sql("SELECT 1 FROM pg_stat_replication"))
-        assert [finding.check for finding in client().backend.diagnose(soon()) if finding.cure] == ["replication"]
+        assert [finding.check for finding in client().backend.diagnose(soon()) if finding.cure] == [
+            "replication",
+            "restart guard",
+        ]
     until(lambda: not server.sql("SELECT 1 FROM pg_stat_replication"))
 
 

@@ -334,7 +334,7 @@ def test_doctor_does_not_vouch_for_what_the_narrowest_rights_hide(client_of):
         until(lambda: primary.sql("SELECT 1 FROM pg_stat_replication WHERE sync_state = 'sync'"))
         findings = client_of(primary.url.replace("postgres@", "app@")).backend.diagnose(soon())
         cures = {finding.check: finding.cure for finding in findings if finding.cure}
-        assert cures.keys() == {"replication", "migrations", "tokens"}
+        assert cures.keys() == {"replication", "migrations", "tokens", "restart guard"}
         primary.sql(f"{DOCUMENTED} {cures['tokens']}; {cures['replication'].partition(',')[0]}")
         findings = client_of(primary.url.replace("postgres@", "app@")).backend.diagnose(soon())
         assert not [finding for finding in findings if finding.cure]
