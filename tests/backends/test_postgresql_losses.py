@@ -337,7 +337,7 @@ def test_doctor_does_not_vouch_for_what_the_narrowest_rights_hide(client_of):
         assert cures.keys() == {"replication", "migrations", "tokens", "restart guard"}
         primary.sql(f"{DOCUMENTED} {cures['tokens']}; {cures['replication'].partition(',')[0]}")
         findings = client_of(primary.url.replace("postgres@", "app@")).backend.diagnose(soon())
-        assert not [finding for finding in findings if finding.cure]
+        assert [finding.check for finding in findings if finding.cure] == ["restart guard"]  # the TTL is 20 s
 
 
 def test_a_campaign_outlasts_a_read_only_database_and_a_password_that_rotates(connect_to, tmp_path, monkeypatch):
