@@ -133,7 +133,8 @@ class EtcdBackend(Backend):
 
     def _move(self, entries: Sequence[Any], claims: Sequence[Claim], lease: _Lease, deadline: float) -> None:
         """Bind to `lease` those of the entries that are of these claims and on an earlier one. Tokens stay."""
-        behind = [entry for entry in entries if entry.get("lease") != str(lease.id)]
+        # Two claims may name one key, and a transaction may put it only once.
+        behind = {entry["key"]: entry for entry in entries if entry.get("lease") != str(lease.id)}.values()
         by_id = {claim.id: claim for claim in claims} if behind else {}
         ours = [(entry, claim) for entry in behind if (claim := by_id.get(_record(entry).id))]
         if ours:

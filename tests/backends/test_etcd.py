@@ -104,6 +104,7 @@ def test_a_deposed_leader_cannot_revoke_the_claims_of_a_session_that_has_renewed
         for claim in claims:
             claim.token = backend.claim(claim, None, now() + 20).token
         *listed, late = claims
+        unanswered = Claim(session, "lock/0", "lost", '{"id":"lost"}')  # so that a renewal lists one key twice
         known = etcd.ctl("lease", "list").split()[3:]
         etcd.daemons[0].kill()  # a restart begins a new term
         etcd.daemons[0].start()
@@ -111,7 +112,7 @@ def test_a_deposed_leader_cannot_revoke_the_claims_of_a_session_that_has_renewed
 
         def renewed():
             with contextlib.suppress(leaderlib.Unavailable):
-                return backend.renew(session, listed, now() + 20)
+                return backend.renew(session, [unanswered, *listed], now() + 20)
 
         assert set(until(renewed)) == {claim.id for claim in listed}
         assert backend.claim(late, None, now() + 20).token == late.token
