@@ -12,6 +12,7 @@ import json
 import math
 import os
 import re
+import uuid
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import datetime
@@ -130,20 +131,26 @@ class ConsulBackend(Backend):
         paths = set(self._list("?keys", deadline, urgent=True))
         self._sweep_at += len(paths) / 100  # caps the cost in a large namespace
         if any(_is_marker(path) and _beside(path, "claim") not in paths for path in paths):
-            entries = {entry["Key"]: entry for entry in self._entries(deadline)}
-            left = [
-                each for path, each in entries.items() if _is_marker(path) and _beside(path, "claim") not in entries
-            ]
-            self._delete_all([marker for marker in left if self._lapses_in(marker) <= 0], deadline)
+            self._delete_all(self._lapsed(self._entries(deadline), deadline), deadline)
+
+    def _lapsed(self, entries: Sequence[Any], deadline: float) -> list[Any]:
+        paths = {entry["Key"] for entry in entries}
+        left = [each for each in entries if _is_marker(each["Key"]) and _beside(each["Key"], "claim") not in paths]
+        return [marker for marker in left if self._lapses_in(marker, deadline) <= 0]
 
     def close(self, session: str, deadline: float) -> None:
         entries = self._entries(deadline)
-        markers = [entry for entry in entries if _is_marker(entry["Key"]) and _owner(entry)[0] == session]
+        markers = [entry for entry in entries if _is_ours(entry, session)]
         # Keys that are deleted before the session ends escape the lock-delay.
         self._delete_all(markers + [entry for entry in entries if entry.get("Session") == session], deadline)
         reply = self._request("PUT", f"session/destroy/{session}", deadline, urgent=True)
         if reply.status != 200 or reply.json() is not True:
             raise self._error(reply)
+        # A brief process may never sweep again, and the next would have to wait for these.
+        with contextlib.suppress(Unavailable, ConfigError):
+            self._delete_all(
+                self._lapsed([each for each in entries if not _is_ours(each, session)], deadline), deadline
+            )
 
     def _delete_all(self, entries: Sequence[Any], deadline: float) -> None:
         """Those that have not changed since they were read."""
@@ -166,7 +173,8 @@ class ConsulBackend(Backend):
         ]
         if leased := is_lease(claim):
             owner = f'{{"v":1,"session":"{claim.session}","ttl":{self._granted_ttl or _LONGEST_LOCK_DELAY}}}'
-            operations.append(_operation("cas", _beside(path, "marker"), Value=_encode(owner), Index=marker_index))
+            marker = {"Value": _encode(owner), "Index": marker_index, "Flags": marker_index}
+            operations.append(_operation("cas", _beside(path, "marker"), **marker))
         if unless and not claim.shared:
             operations.append(_operation("check-not-exists", f"{self.namespace}/{unless}/claim"))
         results, errors = self._transact(operations, deadline, once=True)
@@ -185,7 +193,7 @@ class ConsulBackend(Backend):
             if 0 in changed:  # a claim that won the race with the lock-delay, and perhaps this one
                 entries = self._get(f"kv/{_quote(path)}?consistent", deadline)
                 return _record(entries[0]) if entries else None
-            if found and self._lapses_in(found[0]["KV"]) > 0:
+            if found and self._lapses_in(found[0]["KV"], deadline) > 0:
                 delayed = True
             elif found and not delayed and not marker_index:
                 self._sweep_at = 0.0  # so that no other process need wait for that session's other names
@@ -195,9 +203,14 @@ class ConsulBackend(Backend):
             raise NotYet("the last holder's Consul session ended without a release, so its TTL must pass", 0.25)
         return None
 
-    def _lapses_in(self, marker: Any) -> float:
-        """For a marker that was seen without its claim. One sighting serves for all the names of that session."""
-        return self._sightings.lapses_in(*_owner(marker))
+    def _lapses_in(self, marker: Any, deadline: float) -> float:
+        """For a marker that was seen without its claim. Once its session has ended, one sighting serves for all."""
+        session, ttl = _owner(marker)
+        if session and not self._has_ended.get(session):
+            self._has_ended[session] = not self._get(f"session/info/{session}?consistent", deadline, urgent=True)
+        if self._has_ended.get(session):
+            return self._sightings.lapses_in(session, ttl)
+        return self._sightings.lapses_in(marker["Key"], ttl, marker["ModifyIndex"])
 
     def release(self, claim: Claim, deadline: float) -> None:
         path = self._path(claim)
@@ -270,6 +283,7 @@ class ConsulBackend(Backend):
         self._http.forked()
         self._streams = Streams(self._follow)
         self._sightings = Sightings()
+        self._has_ended: dict[str, bool] = {}
         self._sweep_at = 0.0
 
     def _path(self, claim: Claim) -> str:
@@ -425,13 +439,17 @@ def _is_marker(path: str) -> bool:
     return path.endswith("/marker") and path.count("/") == 3
 
 
+def _is_ours(entry: Any, session: str) -> bool:
+    return _is_marker(entry["Key"]) and _owner(entry)[0] == session
+
+
 def _owner(marker: Any) -> tuple[str, float]:
     """A marker's session and TTL. One that cannot be read is waited out for the longest that there is."""
     try:
         fields = json.loads(_decode(marker))
-        return str(fields["session"]), float(fields["ttl"])
+        return str(uuid.UUID(str(fields["session"]))), float(fields["ttl"])
     except (ValueError, LookupError, TypeError):
-        return str(marker["ModifyIndex"]), _LONGEST_LOCK_DELAY
+        return "", _LONGEST_LOCK_DELAY
 
 
 def _batches(items: Sequence[Any]) -> list[Sequence[Any]]:

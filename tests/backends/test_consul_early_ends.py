@@ -1,6 +1,7 @@
 """Consul ends a session while its holder still believes in it."""
 
 import contextlib
+import signal
 import threading
 import uuid
 
@@ -47,6 +48,32 @@ def test_rivals_that_try_without_pause_never_overlap_a_holder_whose_session_is_d
             assert trying.wait(20)
         server.api("PUT", f"session/destroy/{session_of(server, namespace, name)}")
     assert {attempt.result(60) for attempt in attempts} == {False}
+
+
+def test_rivals_that_try_without_pause_never_overlap_a_holder_whose_agent_gets_sigterm(namespace, connect_to):
+    with Consul(session_ttl_min="1s") as consul:
+        agent, url = consul.add_agent()
+        attempts = []
+        for name in "abcd":
+            lease = connect_to(url, ttl=TTL).elector(name).try_acquire()
+            for trying in threading.Event(), threading.Event():
+                attempts.append(in_thread(take_and_look, connect_to(consul.url, ttl=TTL), name, lease, trying))
+                assert trying.wait(20)
+        agent.signal(signal.SIGTERM)
+        assert {attempt.result(60) for attempt in attempts} == {False}
+
+
+def test_a_claim_that_was_deleted_by_hand_does_not_shorten_the_wait_for_its_holders_other_names(
+    server, namespace, connect_to
+):
+    holder, rival = connect_to(server.url, ttl=TTL), connect_to(server.url, ttl=TTL)
+    first, second = (holder.elector(name).try_acquire() for name in "ab")
+    server.api("DELETE", f"kv/{namespace}/lock/a/claim")
+    assert not take_and_look(rival, "a", first)
+    seen = now()
+    until(lambda: now() > seen + TTL)
+    server.api("DELETE", f"kv/{namespace}/lock/b/claim")
+    assert not take_and_look(rival, "b", second)
 
 
 @pytest.mark.parametrize("end", ["destroyed", "deregistered"])
@@ -98,6 +125,20 @@ def test_a_live_process_clears_away_what_a_dead_one_left(server, namespace, conn
     die_holding(server, namespace, children, ["job"])
     with connect_to(server.url, ttl=TTL).lock("other"):
         until(lambda: not server.api("GET", f"kv/{namespace}/lock/job/?keys"), 60)
+
+
+def test_a_brief_process_that_has_waited_out_one_name_clears_the_dead_sessions_others(server, namespace, children):
+    die_holding(server, namespace, children, ["a", "b"])
+    with bare(server.url, namespace) as backend:  # which never renews
+        claim = Claim(backend.open(now() + 20).session, "lock/a", "7", '{"id":"7"}')
+
+        def granted():
+            with contextlib.suppress(NotYet):
+                return backend.claim(claim, None, now() + 20)
+
+        until(granted)
+        backend.close(claim.session, now() + 20)
+    assert not server.api("GET", f"kv/{namespace}/?keys")
 
 
 def die_holding(server, namespace, children, names):

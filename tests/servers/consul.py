@@ -67,11 +67,22 @@ class Consul(Service):
     behind_gateway = Service.proxied
 
     def start(self):
-        peers = [Endpoint("127.0.0.1", free_port()) for _ in self.endpoints]
+        peers = self.peers = [Endpoint("127.0.0.1", free_port()) for _ in self.endpoints]
         for number, (client, gossip) in enumerate(zip(self.endpoints, peers, strict=True)):
             options = {"gossip": gossip, "rpc_port": free_port(), "peers": peers, "scheme": self.scheme}
             self.spawn(command(f"m{number}", self.folder, client, config=self.config, **options) + self.flags)
         self.wait()
+
+    def add_agent(self):
+        """Start a client agent, which leaves the cluster on SIGTERM. Returns its daemon and its URL."""
+        client, gossip = (Endpoint("127.0.0.1", free_port()) for _ in range(2))
+        config = self.config | {"server": False, "bootstrap_expect": 0}
+        self.spawn(
+            command("agent", self.folder, client, gossip=gossip, rpc_port=free_port(), peers=self.peers, config=config)
+        )
+        agent = self.daemons[-1]
+        agent.wait_until(lambda: self.http.request("GET", f"http://{client}/v1/catalog/node/agent").json())
+        return agent, f"consul://{client}"
 
     def wait(self):
         """Until every server votes, and has its node in the catalog, which a session needs."""
