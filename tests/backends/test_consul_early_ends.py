@@ -94,7 +94,7 @@ def test_a_holder_is_waited_out_though_consul_has_forgotten_the_lock_delay(names
 
 
 def test_a_holder_is_waited_out_when_a_dev_agent_restarts_empty(connect_to, monkeypatch):
-    monkeypatch.setattr("leaderlib.backends.consul._RESTART_GUARD", 4, raising=False)
+    monkeypatch.setattr("leaderlib.backends.consul.dev_mode.RESTART_GUARD", 4)
     with Consul(durable=False) as consul, consul.proxied() as (url, proxy):
         lease = connect_to(url, ttl=60).elector("job").try_acquire()
         proxy.hold()

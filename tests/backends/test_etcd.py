@@ -116,7 +116,8 @@ def test_a_deposed_leader_cannot_revoke_the_claims_of_a_session_that_has_renewed
 
         assert set(until(renewed)) == {claim.id for claim in listed}
         assert backend.claim(late, None, now() + 20).token == late.token
-        backend._replace_lease(session, backend._lease(session).term, now() + 20)  # as after a lost reply
+        term = backend._leases.current(session).term
+        backend._leases.replace(session, term, 120, now() + 20)  # as after a lost reply
         for id in known:
             etcd.ctl("lease", "revoke", id)
         assert etcd.ctl("get", "--prefix", "--keys-only", f"/{namespace}/").count("/marker") == len(claims)

@@ -1,0 +1,5 @@
+"""Consul, through its HTTP API."""
+
+from .backend import ConsulBackend
+
+__all__ = ["ConsulBackend"]

@@ -1,0 +1,40 @@
+"""Markers keep a successor out after an etcd lease has been revoked.
+
+A lease that is revoked looks like one that has run out, though its holder still counts on it. So each session has a
+second lease, which keeps a *marker* beside each of its leases' claims. A name is free only once both are gone.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from leaderlib.contract import Claim, NotYet
+
+from ..transport.sightings import Sightings
+from .api import EtcdApi
+from .kv import DELETE, PUT, UNCHANGED, decode, encode
+from .leases import Lease
+
+_MARKER = '{"id":"%s","v":1,"ttl":%d}'
+
+
+class Markers:
+    def __init__(self, api: EtcdApi) -> None:
+        self._api = api
+        self._sightings = Sightings()
+
+    def key(self, claim: Claim) -> str:
+        return encode(f"/{self._api.namespace}/{claim.key}/marker")
+
+    def mark(self, claim: Claim, lease: Lease, ttl: int) -> str:
+        """The operation that writes the claim's marker."""
+        return PUT % (self.key(claim), encode(_MARKER % (claim.id, ttl)), lease.ids[0])
+
+    def wait_out(self, marker: Any, usual_ttl: float, deadline: float) -> None:
+        """For a marker without its claim. Raises NotYet until it goes, or a live session has kept it for its TTL."""
+        ttl = re.search(r'"ttl":(\d+)', decode(marker.get("value", "")))
+        key, revision = marker["key"], int(marker["mod_revision"])
+        if self._sightings.lapses_in(key, int(ttl[1]) if ttl else usual_ttl, revision) > 0:
+            raise NotYet("the last holder's etcd lease ended without a release, so its TTL must pass", 0.1)
+        self._api.transact([(UNCHANGED % (key, revision), DELETE % key)], deadline)
