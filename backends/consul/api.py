@@ -29,6 +29,7 @@ class ConsulApi:
         token = url.options.get("token", os.environ.get("CONSUL_HTTP_TOKEN", "").strip())
         self.headers = header("X-Consul-Token", token) if token else ""
         self.http = HttpClient("Consul", url.endpoints(8500), tls_from(url) if secure else None)
+        self.http.secrets = (token,)
         self._may_read = False
 
     def request(

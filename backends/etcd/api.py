@@ -33,6 +33,8 @@ class EtcdApi:
         self._url = url
         self.endpoints = url.endpoints(2379)
         self.http = HttpClient("etcd", self.endpoints, tls_from(url) if secure else None)
+        self._passwords = (url.password, json.dumps(url.password)[1:-1]) if url.password else ()  # and as it is sent
+        self.http.secrets = self._passwords
         self._login = None if url.username else ""
         self.forked()
 
@@ -70,7 +72,9 @@ class EtcdApi:
             if "authentication is not enabled" in reply.text:
                 self._login = ""  # so that clients can get their passwords before it is
             else:
-                self._login = header("Authorization", self._body(reply)["token"])
+                token = self._body(reply)["token"]
+                self.http.secrets = (token, *self._passwords)
+                self._login = header("Authorization", token)
         return self._login
 
     def _body(self, reply: Reply) -> Any:

@@ -113,6 +113,7 @@ class LeaseApi:
                 "Kubernetes", [access.endpoint], None, access.server_name, tls_source="in the kubeconfig"
             )
             client = self._clients.setdefault(access.endpoint, client)
+        client.secrets = access.headers.split()[-1:]
         client.tls = (lambda: context) if (context := access.tls) else None
         return client
 

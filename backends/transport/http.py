@@ -45,6 +45,8 @@ class HttpClient:
         self.name = self._rotation.name
         self.tls = tls
         """Gives the context for each new connection."""
+        self.secrets: Sequence[str] = ()
+        """The credentials that requests carry, which a gateway's page may quote."""
         self._server_name = server_name
         self._all: set[Connection] = set()
         self.forked()
@@ -117,6 +119,8 @@ class HttpClient:
 
     def unexpected(self, reply: Reply, cure: str) -> Refused | Unavailable:
         """The error for a reply that is not the service's own, such as a gateway's page. It proves nothing."""
+        for secret in filter(None, self.secrets):
+            reply = reply._replace(body=reply.body.replace(secret.encode(), b"..."))
         cause = f"{reply.status} {reply.text[:200]}".strip()
         if reply.status >= 500 or reply.status in (408, 429, 499):
             return self.unavailable(reply, cause)

@@ -13,6 +13,7 @@ from tests.backends.over_http import SeveralEndpoints
 from tests.backends.probes import bare, events_of, outlives, refusal, until_a_renewal_fails, watching
 from tests.servers.base import ROOT
 from tests.servers.consul import Consul
+from tests.servers.proxy import http_reply
 from tests.waiting import in_thread, until_queued
 
 pytestmark = pytest.mark.xdist_group("consul-own")
@@ -166,6 +167,13 @@ def test_a_denial_is_never_taken_for_a_lost_race_or_a_free_name(guarded, token, 
     assert "does not know the ACL token" in refusal(f"{guarded.url}?token={wrong}", wrong)
     with pytest.raises(leaderlib.ConfigError, match="denied permission"):
         connect_to(url, namespace="other").elector("job").leader()
+
+
+def test_a_gateways_page_that_quotes_the_token_gives_nothing_away(server):
+    token = uuid.uuid4().hex  # a legacy token may have any form
+    with server.proxied() as (url, proxy):
+        proxy.answer(http_reply(400, f"Blocked: X-Consul-Token: {token}"))
+        assert "Blocked" in refusal(f"{url}?token={token}", token)
 
 
 def test_a_token_that_is_withdrawn_for_a_while_costs_no_lease(guarded, token, connect_to):

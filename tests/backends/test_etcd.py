@@ -243,6 +243,12 @@ def test_a_learner_among_the_endpoints_is_passed_over(server, connect_to):
             outlives(lease, 1)
 
 
+def test_a_gateways_page_that_quotes_the_login_gives_nothing_away(guarded):
+    with guarded.proxied() as (url, proxy):
+        proxy.answer(http_reply(400, f'Blocked: {{"name": "my-app", "password": "{PASSWORD}"}}'))
+        assert "Blocked" in refusal(url, PASSWORD)
+
+
 def test_a_password_that_is_wrong_for_a_while_costs_no_lease(guarded, connect_to):
     def set_password(password):
         command = guarded.command("--user=root:root", "user", "passwd", "my-app", "--interactive=false")
