@@ -55,9 +55,8 @@ class ConsulBackend(Backend):
         if not dev_mode.is_dev(self._api.request("GET", "agent/self", deadline, urgent=True)):
             return Grant(session, ttl)
         warning = f"{self._api.http.name} runs with -dev, so a restart starts its tokens again: give it a data_dir"
-        self._grants_from = (
-            now() + dev_mode.RESTART_GUARD - dev_mode.uptime(self._api, deadline)
-        )  # no session outlives a restart
+        # No session outlives a restart, so this is the place to notice one.
+        self._grants_from = now() + dev_mode.RESTART_GUARD - dev_mode.uptime(self._api, deadline)
         return Grant(session, ttl, recovery=dev_mode.RESTART_GUARD, warning=warning)
 
     def _create_session(self, ttl: int, deadline: float) -> Reply:
@@ -179,9 +178,8 @@ class ConsulBackend(Backend):
     def store(self, guard: Claim, value: str, deadline: float) -> bool:
         path = self._path(guard)
         while True:
-            entries = {
-                entry["Key"]: entry for entry in self._api.listing(f"{guard.key}/?recurse", deadline, certain=True)
-            }
+            listed = self._api.listing(f"{guard.key}/?recurse", deadline, certain=True)
+            entries = {entry["Key"]: entry for entry in listed}
             if path not in entries or record_of(entries[path]).id != guard.id:
                 return False
             # The swap fails a write that lands late. Without the flags, an equal value would keep its index.

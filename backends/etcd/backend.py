@@ -104,18 +104,14 @@ class EtcdBackend(Backend):
         behind = {entry["key"]: entry for entry in entries if entry.get("lease") != str(lease.id)}.values()
         by_id = {claim.id: claim for claim in claims} if behind else {}
         ours = [(entry, claim) for entry in behind if (claim := by_id.get(record_of(entry).id))]
-        if ours:
-            compare = [{"key": e["key"], "target": "CREATE", "create_revision": e["create_revision"]} for e, _ in ours]
-            puts = [{"request_put": {"key": e["key"], "lease": str(lease.id), "ignore_value": True}} for e, _ in ours]
-            puts += [
-                json.loads(self._markers.mark(claim, lease, self._granted_ttl)) for _, claim in ours if is_lease(claim)
-            ]
-            if not self._api.call("kv/txn", {"compare": compare, "success": puts}, deadline, urgent=True).get(
-                "succeeded"
-            ):
-                raise Unavailable(
-                    f"{self._api.http.name} changed its leader, and a claim went before it could be moved"
-                )
+        if not ours:
+            return
+        compare = [{"key": e["key"], "target": "CREATE", "create_revision": e["create_revision"]} for e, _ in ours]
+        puts = [{"request_put": {"key": e["key"], "lease": str(lease.id), "ignore_value": True}} for e, _ in ours]
+        marks = [self._markers.mark(claim, lease, self._granted_ttl) for _, claim in ours if is_lease(claim)]
+        request = {"compare": compare, "success": [*puts, *map(json.loads, marks)]}
+        if not self._api.call("kv/txn", request, deadline, urgent=True).get("succeeded"):
+            raise Unavailable(f"{self._api.http.name} changed its leader, and a claim went before it could be moved")
 
     def close(self, session: str, deadline: float) -> None:
         self._leases.close(session, deadline)
