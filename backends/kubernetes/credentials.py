@@ -89,10 +89,19 @@ class Credentials:
                 access = _from_kubeconfig(self._kubeconfig, self._context)
             # `kubectl config use-context` must not move a running process to Leases that its rivals do not see.
             self._context = access.context
+            if earlier and _are_two_clusters(earlier, access):
+                access = earlier._replace(files=access.files, versions=access.versions)
             self._access = access._replace(namespace=earlier.namespace) if earlier else access
             loading.set_result(self._access)
         except Exception as error:
             loading.set_exception(error)
+
+
+def _are_two_clusters(one: Access, other: Access) -> bool:
+    """A cluster may change its address or its CA, but hardly both at once. Many clusters' contexts share a name."""
+    if one.endpoint == other.endpoint or not one.tls or not other.tls:
+        return False
+    return set(one.tls.get_ca_certs(binary_form=True)).isdisjoint(other.tls.get_ca_certs(binary_form=True))
 
 
 def _from_pod() -> Access:

@@ -209,6 +209,15 @@ def test_a_kubeconfig_is_read_again_but_never_moves_a_process_to_other_leases(se
         assert coordinator.elector("job").leader().token == lease.token
 
 
+def test_another_clusters_kubeconfig_in_the_same_place_does_not_move_a_process(server, connect_to):
+    path = server.kubeconfig()
+    coordinator = connect_to(url_of(path), connect_timeout=3)
+    with coordinator.lock("job") as lease:
+        other_ca = base64.b64encode(server.tls.other_ca.read_bytes()).decode()
+        server.kubeconfig(port=free_port(), **{"certificate-authority-data": other_ca}).replace(path)
+        assert coordinator.elector("job").leader().token == lease.token
+
+
 def test_a_lease_is_kept_from_the_garbage_collector(server, connect_to, stored):
     owner = {"apiVersion": "v1", "kind": "Pod", "name": "gone", "uid": str(uuid.uuid4())}
     patch = json.dumps({"metadata": {"ownerReferences": [owner]}})
