@@ -11,7 +11,8 @@ LONGEST = 86_400
 
 def mismatch(guard: float, ttl: float, on_record: float) -> Finding | None:
     """What is wrong with this process's guard, given its TTL and the longest lease that others have on record."""
-    cure = f"give every process ?restart_guard={max(ttl, on_record):g}"
+    longest = max(ttl, on_record)
+    cure = f"shorten the TTL, or give every process ?restart_guard={longest:g} and wait that long after a loss of data"
     if on_record > guard:
         return Finding("restart guard", f"{guard:g} s here, but another process has leases of {on_record:g} s", cure)
     if ttl > guard:

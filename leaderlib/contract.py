@@ -75,6 +75,13 @@ class Record(NamedTuple):
     """It looks expired by a clock that may have stepped. People are not shown it, but it still counts."""
 
 
+class Silence(NamedTuple):
+    """A stamp that was drawn at least this many seconds ago."""
+
+    stamp: int = 0
+    seconds: float = 0
+
+
 class Survey(NamedTuple):
     """The state of a *register*: where a store with no sessions of its own keeps ours. See `Backend.survey`."""
 
@@ -86,6 +93,8 @@ class Survey(NamedTuple):
     """A number that the register has already drawn. Each opening and renewal stamps its session with a higher one."""
     ttls: Collection[float]
     """Those of the sessions on record; more do no harm."""
+    silence: Silence = Silence()
+    """What earlier witnesses have left on record of an overdue session."""
 
 
 class Evidence(NamedTuple):
@@ -95,6 +104,8 @@ class Evidence(NamedTuple):
     """The generation began at least this many seconds ago."""
     expired: Mapping[float, int]
     """For a TTL, a stamp that was drawn at least that long ago."""
+    silence: Silence = Silence()
+    """That of the last survey, and the time since."""
 
 
 class Finding(NamedTuple):
@@ -123,6 +134,10 @@ class NotYet(Exception):
     def __init__(self, reason: str, seconds: float) -> None:
         super().__init__(reason)
         self.seconds = seconds
+
+
+def overdue_holder() -> NotYet:
+    return NotYet("its holder looks dead, but no process saw it stop, so it is watched for up to a TTL first", 0.1)
 
 
 def claim_id(data: str) -> str:
@@ -171,6 +186,9 @@ class Backend(ABC):
         `evidence` is by generation, and only that for the current one counts. Atomically with that check:
 
         - End each session whose stamp is at most the one given for its TTL, as `close` does.
+        - Raise the recorded silence to the one given, if that is of the same stamp, so that the evidence of processes
+          that each live for less than a TTL adds up. If no overdue session is at or below its stamp, start it again
+          from that of the latest.
         - Raise the recorded age to the one given. While that is less than the longest lease that an earlier
           generation may have granted, an exclusive claim on a free key raises NotYet.
 

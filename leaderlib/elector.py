@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Itera
 from functools import partial
 from typing import Any, TypeVar
 
-from leaderlib import records
+from leaderlib import forks, records
 from leaderlib.checks import check_int, finished, is_async
 from leaderlib.clock import now
 from leaderlib.contract import Record
@@ -208,6 +208,7 @@ class Elector:
         """
         if any(callback and is_async(callback) for callback in (on_elected, on_lost)):
             raise TypeError("start takes plain functions: for a coroutine function, run arun in a task")
+        forks.check_may_run_in_background()
         engine = self._engine()
         driver = engine.loop_driver
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Callable
 
@@ -29,6 +30,18 @@ def check() -> None:
             for callback in _callbacks:
                 callback()
             _process = process
+
+
+def check_may_run_in_background() -> None:
+    """Raises RuntimeError where uWSGI has yet to fork: a worker hangs if a thread wants the GIL at that moment."""
+    uwsgi = sys.modules.get("uwsgi")
+    if not uwsgi or not hasattr(uwsgi, "masterpid") or uwsgi.worker_id() or "py-call-uwsgi-fork-hooks" in uwsgi.opt:
+        return
+    if uwsgi.masterpid() == os.getpid() or (not uwsgi.masterpid() and uwsgi.numproc > 1):
+        raise RuntimeError(
+            "uWSGI has yet to fork its workers, which would not take part, and which a busy thread can hang: "
+            "start this from uwsgi.post_fork_hook, or run uWSGI with --lazy-apps"
+        )
 
 
 def _forked() -> None:

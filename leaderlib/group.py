@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from functools import partial
 from typing import Self
 
-from leaderlib import records
+from leaderlib import forks, records
 from leaderlib.contract import Record
 from leaderlib.core.campaign import Campaign
 from leaderlib.core.drivers import FOREVER, THREAD, Driver, Flag, run
@@ -76,6 +76,7 @@ class Membership:
     async def _join(self, driver: Driver) -> None:
         if self._campaign and self._campaign.running:
             raise RuntimeError("this membership is in use: call join again for another")
+        forks.check_may_run_in_background()
         engine = self._engine()
         campaign, hold = Campaign(engine), Hold(engine, self._name, self._key)
         body = records.dump(identity=engine.identity, **self._fields)

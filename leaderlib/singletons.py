@@ -22,6 +22,8 @@ from leaderlib.lock import Lock, key_of, terms_of
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_MAY_SKIP = "_leaderlib_may_skip"
+
 
 class Skipped(enum.Enum):
     """The type of `SKIPPED`."""
@@ -138,7 +140,10 @@ class Singleton:
                         raise
                     return skip(self._engine(), text, started, str(busy))
 
-            return acall if is_coroutine else call
+            guarded = acall if is_coroutine else call
+            if not wait:
+                setattr(guarded, _MAY_SKIP, True)  # functools.wraps passes it on
+            return guarded
 
         return decorate
 
@@ -147,6 +152,11 @@ def skip(engine: Engine, name: str, started: float, reason: str) -> Skipped:
     log.debug("skipped: %s", reason)
     engine.emit(Event("skipped", name, None, now() - started, reason))
     return SKIPPED
+
+
+def may_skip(function: object) -> bool:
+    """Whether it is a singleton that returns without running while another has its name."""
+    return getattr(function, _MAY_SKIP, False) is True
 
 
 def _is_lambda(function: object) -> bool:

@@ -137,6 +137,29 @@ def test_one_gunicorn_worker_leads_and_another_takes_over(children):
     assert server.hear() != first
 
 
+def uwsgi():
+    options = f"--master --processes 3 --need-app --no-orphans --http-socket ./socket --virtualenv {sys.prefix}"
+    url = os.environ["LEADERLIB_URL"] + "?ttl=3"
+    return Child(["uwsgi", *options.split(), "--wsgi-file", "wsgi.py", "--logto", "log"], LEADERLIB_URL=url)
+
+
+def test_one_uwsgi_worker_leads_and_another_takes_over(children):
+    def leaders():
+        return [int(line) for line in lines("log") if line.isdigit()]
+
+    Path("wsgi.py").write_text(recipe('python title="wsgi.py"'))
+    children(uwsgi())
+    (first,) = until(leaders, 60)
+    os.kill(first, signal.SIGKILL)
+    assert until(lambda: leaders()[1:], 60) != [first]
+
+
+def test_a_campaign_that_would_hang_uwsgis_workers_is_refused(children):
+    Path("wsgi.py").write_text("import leaderlib\nleaderlib.connect().elector('x').start()\napplication = print")
+    assert children(uwsgi()).wait(30)
+    assert "post_fork_hook" in Path("log").read_text()
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_every_link_leads_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):

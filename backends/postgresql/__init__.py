@@ -69,7 +69,7 @@ class PostgreSQLBackend(Backend):
             self._generations.current(deadline)
         generation = Generation.parse(row[0])
         sessions = [(float(ttl), oldest, newest) for ttl, oldest, newest in json.loads(row[1] or "[]")]
-        age, expired = evidence.get(generation.era) or Evidence(0, {})
+        age, expired, _ = evidence.get(generation.era) or Evidence(0, {})
         writes = ""
         if any(oldest <= expired.get(ttl, -1) for ttl, oldest, _ in sessions):
             writes += statements.EXPIRE

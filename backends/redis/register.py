@@ -11,7 +11,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from leaderlib.contract import Evidence, Finding, NotYet, Survey
+from leaderlib.contract import Evidence, Finding, NotYet, Silence, Survey, overdue_holder
 from leaderlib.errors import Unavailable
 
 from .. import restart_guard
@@ -71,15 +71,12 @@ class Register:
         return *self._scripts.open, session, math.ceil(self._ttl * 1000), math.ceil(lease * 1000)
 
     def survey(self, evidence: Mapping[str, Evidence], doubted: str = "") -> Command:
-        statements = (
-            " ".join([name, str(int(age * 1000)), *(f"{round(ttl * 1000)}:{stamp}" for ttl, stamp in expired.items())])
-            for name, (age, expired) in evidence.items()
-        )
+        statements = (_statement(generation, each) for generation, each in evidence.items())
         return *self._scripts.survey, os.urandom(8).hex(), doubted, self._highest_token, *statements
 
     def report(self, reply: Any) -> Survey:
         """Take in the reply to a `survey`."""
-        token, generation, history, age, stamp, ttls, longest = reply
+        token, generation, history, age, stamp, ttls, longest, silence = reply
         self._highest_token = max(self._highest_token, token, 1)
         if self._restart_guard and generation != self._generation:
             # A lease that it has forgotten may be as long as any on record, in the last generation or in an old copy.
@@ -88,13 +85,15 @@ class Register:
             self.guard = str(math.ceil(max(waits) * 1000))
         self._generation, self._age, self._longest_lease = generation, int(age) / 1000, int(longest) / 1000
         self._sees_restarts = bool(history)
-        return Survey(generation, self._age, int(stamp), [int(each.split(":")[0]) / 1000 for each in ttls.split()])
+        silent_stamp, silent_ms = map(int, silence.split())
+        durations = [int(each.split(":")[0]) / 1000 for each in ttls.split()]
+        return Survey(generation, self._age, int(stamp), durations, Silence(silent_stamp, silent_ms / 1000))
 
     def not_yet(self, server: Server, code: int) -> NotYet:
         if code != GUARDED:
-            return NotYet("its holder looks dead, but has to be seen silent for its TTL", _ASK_AGAIN)
+            return overdue_holder()
         reason = f"{server} has just started, been promoted or been flushed, and may have forgotten a holder"
-        reason += " (in development, add ?restart_guard=false)"
+        reason += " (use a database that nothing flushes; in development, add ?restart_guard=false)"
         return NotYet(reason, max(self._guard_left, _ASK_AGAIN))
 
     @property
@@ -111,6 +110,12 @@ class Register:
         if not self._sees_restarts:
             cure = "let scripts run INFO; until then a restart is noticed only if the server forgets its scripts"
             yield Finding("restarts", "the server hides its run_id", cure)
+
+
+def _statement(generation: str, evidence: Evidence) -> str:
+    age, expired, silence = evidence
+    ends = (f"{round(ttl * 1000)}:{stamp}" for ttl, stamp in expired.items())
+    return " ".join([f"{generation} {int(age * 1000)} {silence.stamp} {int(silence.seconds * 1000)}", *ends])
 
 
 def _is_marked(link: Link, generation: str, deadline: float) -> bool:

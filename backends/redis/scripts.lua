@@ -205,6 +205,7 @@ if value or entry then
     elseif left == OVERDUE then
       local lease, number = string.match(holder_state, '^%d+ (%d+) (%d+)')
       if lease ~= '0' then expect(lease, number) end
+      if call('HGET', register, 'silence') == '0 0' then call('HSET', register, 'silence', number .. ' 0') end
       call('SADD', prefix .. 'sessions', holder) -- in case that has been evicted
       return OVERDUE
     end
@@ -315,9 +316,9 @@ local generation, recorded = unpack(call('HMGET', register, 'generation', 'histo
 if not generation then
   local age = highest == 0 and intact_for() or 0 -- a caller that has been here before knows that this is a loss
   call('HSET', register, 'generation', ARGV[1], 'history', history, 'age', digits(age))
-  call('HSET', register, 'stamp', 0, 'ttls', '', 'longest', 0, 'swept', 0)
+  call('HSET', register, 'stamp', 0, 'ttls', '', 'longest', 0, 'swept', 0, 'silence', '0 0')
 elseif generation == ARGV[2] or (history ~= '' and history ~= recorded) then -- this may be an older copy
-  call('HSET', register, 'generation', ARGV[1], 'history', history, 'age', 0)
+  call('HSET', register, 'generation', ARGV[1], 'history', history, 'age', 0, 'silence', '0 0')
 end
 -- A first replica changes the replication id too, with nothing lost.
 if call('HGET', register, 'replid') ~= replid then call('HSET', register, 'replid', replid) end
@@ -330,32 +331,39 @@ end
 -- A session ends once it has been witnessed silent for its TTL. If it is overdue too, its longest lease is enough, and
 -- nothing is needed if it has no claims.
 local function sweep(expired, now)
-  local lowest, longest = {}, 0
+  local lowest, longest, first_overdue, last_overdue = {}, 0, math.huge, 0
   for _, session in ipairs(call('SMEMBERS', prefix .. 'sessions')) do
     local state = call('HGET', register, 'session:' .. session)
     local ttl, lease, number = string.match(state or '', '^(%d+) (%d+) (%d+)')
     local overdue = state and select(2, by_the_clock(state))
-    local silence = overdue and lease ~= '0' and lease or ttl
-    if not state or tonumber(number) <= math.max(expired[ttl] or -1, expired[silence] or -1)
+    local needed = overdue and lease ~= '0' and lease or ttl
+    if not state or tonumber(number) <= math.max(expired[ttl] or -1, expired[needed] or -1)
       or (overdue and #call('HGETALL', prefix .. 'session:' .. session) <= 2) then
       close(session)
     else
-      for _, each in ipairs({ttl, silence}) do lowest[each] = math.min(lowest[each] or number, number) end
+      for _, each in ipairs({ttl, needed}) do lowest[each] = math.min(lowest[each] or number, number) end
       longest = math.max(longest, lease)
+      if overdue then first_overdue, last_overdue = math.min(first_overdue, number), math.max(last_overdue, number) end
     end
   end
+  if first_overdue > tonumber(string.match(call('HGET', register, 'silence'), '^%d+')) then
+    call('HSET', register, 'silence', digits(last_overdue) .. ' 0')
+  end
   local ttls = ''
-  for silence, number in pairs(lowest) do ttls = ttls .. ' ' .. silence .. ':' .. digits(number) end
+  for ttl, number in pairs(lowest) do ttls = ttls .. ' ' .. ttl .. ':' .. digits(number) end
   call('HSET', register, 'ttls', ttls, 'longest', longest, 'swept', digits(now))
 end
 
-local age, ttls, swept
-generation, age, ttls, swept = unpack(call('HMGET', register, 'generation', 'age', 'ttls', 'swept'))
+local age, ttls, swept, silence
+generation, age, ttls, swept, silence = unpack(call('HMGET', register, 'generation', 'age', 'ttls', 'swept', 'silence'))
 local expired, now = {}, microseconds() / 1000
-for i = 4, #ARGV do -- "<generation> <age> <ttl>:<stamp> ..."
-  local subject, witnessed = string.match(ARGV[i], '^(%S+) (%d+)')
+for i = 4, #ARGV do -- "<generation> <age> <silent stamp> <its ms> <ttl>:<stamp> ..."
+  local subject, witnessed, silent, ms = string.match(ARGV[i], '^(%S+) (%d+) (%d+) (%d+)')
   if subject == generation then
     if tonumber(age) < math.min(witnessed, LONGEST_GUARD) then call('HSET', register, 'age', witnessed) end
+    if silent ~= '0' and tonumber(string.match(silence, '^' .. silent .. ' (%d+)') or ms) < tonumber(ms) then
+      call('HSET', register, 'silence', silent .. ' ' .. ms)
+    end
     for ttl, number in string.gmatch(ARGV[i], '(%d+):(%d+)') do expired[ttl] = tonumber(number) end
   end
 end
@@ -363,4 +371,4 @@ end
 local due = math.abs(now - swept) > 10000
 for ttl, lowest in string.gmatch(ttls, '(%d+):(%d+)') do due = due or tonumber(lowest) <= (expired[ttl] or -1) end
 if due then sweep(expired, now) end
-return {counter, unpack(call('HMGET', register, 'generation', 'history', 'age', 'stamp', 'ttls', 'longest'))}
+return {counter, unpack(call('HMGET', register, 'generation', 'history', 'age', 'stamp', 'ttls', 'longest', 'silence'))}

@@ -31,6 +31,7 @@ class Contest:
     _waiting = False
     """Whether another is known to have the name, so that an outage is ridden out."""
     _delayed_until = 0.0
+    _remind_at = 0.0
     _topics: frozenset[str] = frozenset()
     _wait: Wait | None = None
     _bell: Bell
@@ -101,7 +102,8 @@ class Contest:
 
     async def _sit_out(self, delay: NotYet) -> None:
         """Whatever the timeout: Busy must always mean that another has the job."""
-        if not self._delayed_until:
+        if now() >= self._remind_at:
+            self._remind_at = now() + 30
             log.warning("waiting%s for %r: %s", f" {delay.seconds:.0f} s" * (delay.seconds > 1), self.hold.name, delay)
         await self.driver.sleep(min(delay.seconds, 1), self.hold, self.engine.closing)
         self._delayed_until = now()

@@ -66,7 +66,7 @@ class Engine:
         self.callbacks = Workers("leaderlib-callback", FOREVER)
         self.reports = Workers("leaderlib-report", 1)
         self.alarms = Alarms()
-        self.watches = Watches(backend)
+        self.watches = Watches(backend, self._note_contention)
         self.lines = Lines()
         self.turns: dict[str, Place] = {}
         """The names for which this process has won and still has its place at the head of the queue."""
@@ -203,6 +203,10 @@ class Engine:
         finally:
             with contextlib.suppress(RuntimeError):  # this thread never had it
                 self._opening.release()
+
+    def _note_contention(self) -> None:
+        if session := self.session:
+            session.note_contention()
 
     async def share(
         self,

@@ -147,7 +147,7 @@ class Background:
         try:
             await steps
         except BaseException as error:  # a callback's SystemExit must not end the loop that others share
-            log.exception("a background task has ended: %s", error)
+            log.exception("a background campaign has ended, and takes no part until it is started again: %s", error)
         with self._lock:
             self._tasks.discard(asyncio.current_task())
             self.running.remove(done)

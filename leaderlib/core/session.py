@@ -72,7 +72,9 @@ class Session:
         self._contending_until = 0.0
         self._has_register = True
         """Until a survey finds none."""
+        self._bell = THREAD.bell()
         self._stop = Flag()
+        self._stop.listen(self._bell.ring)
         self._drained = Flag()
         self._closed = False
         self._alarm = 0
@@ -103,13 +105,13 @@ class Session:
             self.end("the service ended its session")
             raise
         except NotYet:
-            self._contending_until = now() + CONTENDING_SECONDS
+            self.note_contention()
             self._answered(stake)
             raise
         if record and record.id == stake.id:
             stake.token = record.token
         else:
-            self._contending_until = now() + CONTENDING_SECONDS
+            self.note_contention()
         self._answered(stake)
         return record
 
@@ -196,12 +198,19 @@ class Session:
 
     def _wait_for_renewal(self) -> bool:
         """False if the session ends first."""
-        while self._has_register and self.deadline.renew_at > now() + SURVEY_INTERVAL:
-            if run(THREAD.sleep(SURVEY_INTERVAL, self._stop)):
-                return False
-            if self._engine.watches.in_use or now() < self._contending_until:
+        while not self._stop.is_set and (left := self.deadline.renew_at - now()) > 0:
+            waiting = self._engine.watches.in_use or now() < self._contending_until
+            if not (self._has_register and waiting and left > SURVEY_INTERVAL):
+                run(self._bell.wait(left))
+            elif not run(THREAD.sleep(SURVEY_INTERVAL, self._stop)):
                 self._survey()
-        return not run(THREAD.sleep(self.deadline.renew_at - now(), self._stop))
+        return not self._stop.is_set
+
+    def note_contention(self) -> None:
+        """Somebody here has begun to wait, so a holder's death should be witnessed promptly."""
+        if self._has_register:
+            self._contending_until = now() + CONTENDING_SECONDS
+            self._bell.ring()
 
     def _survey(self) -> None:
         """End the sessions that this process has witnessed silent for their TTL, and look again."""

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 
 from leaderlib.contract import Backend, Record
 from leaderlib.core.drivers import Bell
 
 
 class Watches:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, on_watch: Callable[[], None]) -> None:
         self._backend = backend
+        self._on_watch = on_watch
         self._lock = threading.RLock()
         self._bells: dict[str, set[Bell]] = {}
         self._closed = False
@@ -42,6 +44,7 @@ class Watches:
                     each.ring()
 
             self._backend.watch(topic, wake)
+        self._on_watch()
 
     def remove(self, topic: str, bell: Bell) -> None:
         with self._lock:

@@ -11,7 +11,7 @@ from bisect import bisect_right
 from collections.abc import Collection, Iterable
 from operator import itemgetter
 
-from leaderlib.contract import Evidence, Survey
+from leaderlib.contract import Evidence, Silence, Survey
 
 SURVEY_INTERVAL = 1 / 3
 """While anything waits. One interval to see a last renewal and one to act on it keep a failover within a second."""
@@ -46,18 +46,25 @@ class _Generation:
         self._ttls: Collection[float] = ()
         self._sightings: list[tuple[float, int]] = []
         """When each stamp was first seen. Both rise."""
+        self._on_record = (now, 0)
+        """The same for the stamp that others have witnessed before."""
 
     def saw(self, survey: Survey, now: float) -> None:
         self.seen_at = now
         self._began_by = min(self._began_by, now - survey.age)
         self._ttls = survey.ttls
+        drawn_by, stamp = now - survey.silence.seconds, survey.silence.stamp
+        if stamp != self._on_record[1] or drawn_by < self._on_record[0]:
+            self._on_record = drawn_by, stamp
         if not self._sightings or survey.stamp > self._sightings[-1][1]:
             self._sightings.append((now, survey.stamp))
         del self._sightings[: max(self._count_by(now - max(survey.ttls, default=0)) - 1, 0)]
 
     def evidence(self, now: float) -> Evidence:
         expired = {ttl: self._sightings[count - 1][1] for ttl in self._ttls if (count := self._count_by(now - ttl))}
-        return Evidence(now - self._began_by, expired)
+        drawn_by, stamp = self._on_record
+        expired |= {ttl: max(stamp, expired.get(ttl, 0)) for ttl in self._ttls if stamp and drawn_by <= now - ttl}
+        return Evidence(now - self._began_by, expired, Silence(stamp, now - drawn_by))
 
     def _count_by(self, moment: float) -> int:
         return bisect_right(self._sightings, moment, key=itemgetter(0))

@@ -21,7 +21,7 @@ from leaderlib.jobs.history import Run
 from leaderlib.jobs.runner import Schedule
 from leaderlib.jobs.server import Server
 from leaderlib.lock import key_of
-from leaderlib.singletons import Skipped, skip
+from leaderlib.singletons import Skipped, may_skip, skip
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -108,6 +108,8 @@ class _Steps:
         self, engine: Callable[[], Engine], schedule: Schedule, wait: bool, function: Callable[..., Any]
     ) -> None:
         check_order(function)
+        if may_skip(function):
+            raise TypeError("a slot would count as done when the singleton below it skips: give that wait=True")
         self.is_async = is_async(function)
         self._engine = engine
         self._schedule = schedule

@@ -13,6 +13,9 @@ from typing import Any
 
 from leaderlib.core.retry import Stopped
 
+_ORDERLY = (None, 0, 128 + signal.SIGINT, 128 + signal.SIGTERM)
+"""A handler that exits with another status, as those of Celery's and gunicorn's time limits do, reports a failure."""
+
 
 def is_success(error: BaseException) -> bool:
     """A click command, like many a `main`, ends with SystemExit(0)."""
@@ -29,7 +32,8 @@ def is_shutdown(error: BaseException, task: Any) -> bool:
     if _is_cancellation(error):
         return bool(task and task.cancelling())  # otherwise the job has only awaited something that was cancelled
     return isinstance(error, Stopped) or any(
-        isinstance(each, KeyboardInterrupt) or (isinstance(each, SystemExit) and _is_from_signal_handler(each))
+        isinstance(each, KeyboardInterrupt)
+        or (isinstance(each, SystemExit) and each.code in _ORDERLY and _is_from_signal_handler(each))
         for each in _chain(error)
     )
 

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from leaderlib import forks
 from leaderlib.checks import check_call, is_async
 from leaderlib.contract import Refused
 from leaderlib.core.campaign import Campaign
@@ -63,6 +64,7 @@ class Partitions:
 
     def start(self, lead: Lead) -> None:
         """The same in the background. If the service is away now, a ConfigError shows only later, and is logged."""
+        forks.check_may_run_in_background()
         engine, layout = self._engine(), self._layout
         with contextlib.suppress(Unavailable, Refused):  # the member rides these out, and checks again
             roster = run(engine.ask(THREAD, engine.backend.read, layout.key("roster"), until=0))

@@ -17,7 +17,7 @@ from tests.waiting import until
 
 pytestmark = pytest.mark.xdist_group("redis-own")
 
-REGISTER_FIELDS = {"generation", "history", "replid", "age", "stamp", "ttls", "longest", "swept"}
+REGISTER_FIELDS = {"generation", "history", "replid", "age", "stamp", "ttls", "longest", "swept", "silence"}
 
 
 @pytest.fixture

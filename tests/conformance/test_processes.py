@@ -162,3 +162,21 @@ def test_the_doctor_finds_the_service_fit(cli):
     output = "\n".join(iter(doctor.lines.get, None))
     assert doctor.wait() == 0, output
     assert "a change wakes its watchers" in output or "pgbouncer" in os.environ["PYTEST_CURRENT_TEST"]
+
+
+@pytest.mark.on("redis", "redlock", "postgresql", "consul")
+def test_callers_that_are_each_killed_within_a_ttl_still_free_a_dead_holders_name(spawn, connect, service):
+    ttl = max(service.ttl, 4)
+    holder = spawn(HOLD, ttl=ttl)
+    token = holder.hear()
+    holder.kill()
+    until(lambda: not connect().elector("job").leader(), 90)
+    for _ in range(12):
+        caller = spawn(f"""
+            import signal
+            signal.setitimer(signal.ITIMER_REAL, {ttl / 2})
+            say(coordinator.elector("job").try_acquire().token)
+        """)
+        if caller.wait() == 0:
+            break
+    assert caller.hear() > token

@@ -165,3 +165,26 @@ def test_runners_that_are_restarted_in_turn_use_no_attempt(spawn, connect, endin
             until(lambda: '"shutdown":true' in reader.load("lock/job", leaderlib.clock.now() + 10))
             server.kill()
         server.wait()
+
+
+def test_a_time_limit_that_exits_from_a_signal_handler_uses_an_attempt(fake):
+    @fake.connect().scheduled("job", every="10000h", attempts=1)
+    def job():
+        signal.raise_signal(signal.SIGUSR1)
+
+    before = signal.signal(signal.SIGUSR1, lambda *_: sys.exit(-241))  # as Celery's pool does
+    try:
+        with pytest.raises(SystemExit):
+            job()
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    with pytest.raises(leaderlib.JobFailed):
+        job()
+
+
+def test_a_singleton_that_may_skip_cannot_be_a_jobs_function(fake):
+    coordinator = fake.connect()
+    scheduled = coordinator.scheduled("job", every="10000h")
+    with pytest.raises(TypeError, match="wait=True"):
+        scheduled(coordinator.singleton("sync")(lambda: 1))
+    assert scheduled(coordinator.singleton("sync", wait=True)(lambda: 1))() == 1

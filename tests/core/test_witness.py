@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from leaderlib.contract import Survey
+from leaderlib.contract import Silence, Survey
 from leaderlib.core.witness import Witness
 
 TTLS = (1, 3, 10)
@@ -44,3 +44,11 @@ def test_memory_is_bounded_by_the_longest_ttl():
         witness.saw([Survey(str(moment // 1000), 0, moment, TTLS)], moment)
     (generation,) = witness._generations.values()
     assert len(generation._sightings) == max(TTLS) + 1
+
+
+def test_a_silence_that_others_witnessed_counts():
+    witness = Witness()
+    witness.saw([Survey("a", 0, 50, [10], Silence(7, 8))], 100)
+    assert witness.evidence(101)["a"][1:] == ({}, (7, 9))
+    assert witness.evidence(102)["a"].expired == {10: 7}
+    assert witness.evidence(110)["a"].expired == {10: 50}
