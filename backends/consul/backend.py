@@ -142,7 +142,7 @@ class ConsulBackend(Backend):
             if 0 in changed:  # a claim that won the race with the lock-delay, and perhaps this one
                 entries = self._api.get(f"kv/{quote(path)}?consistent", deadline)
                 return record_of(entries[0]) if entries else None
-            if found and self._markers.lapses_in(found[0]["KV"], deadline) > 0:
+            if found and self._markers.wait_for(found[0]["KV"], deadline) > 0:
                 delayed = True
             elif found and not delayed and not marker_index:
                 self._markers.sweep_soon()  # so that no other process need wait for that session's other names

@@ -8,6 +8,7 @@ that no session owns and that a release deletes. Whoever finds a marker with no 
 from __future__ import annotations
 
 import json
+import math
 import uuid
 from collections.abc import Sequence
 from typing import Any
@@ -43,6 +44,15 @@ class Markers:
             self._ended.add(session)
         return self._sightings.lapses_in(session, ttl)
 
+    def wait_for(self, marker: Any, deadline: float) -> float:
+        """Like `lapses_in`. It leaves what remains on the marker, so that callers who each give up early add up."""
+        left = self.lapses_in(marker, deadline)
+        session, ttl = _owner(marker)
+        if session in self._ended and 0 < left < ttl - 1:
+            shorter = mark(beside(marker["Key"], "claim"), session, math.ceil(left * 10) / 10, marker["ModifyIndex"])
+            self._api.transact([shorter], deadline)
+        return left
+
     def sweep_if_due(self, interval: float, deadline: float) -> None:
         """Wait out dead sessions on behalf of later callers, and clear their markers away."""
         if now() < self._sweep_at:
@@ -63,7 +73,7 @@ class Markers:
         self._api.delete_all([marker for marker in left if self.lapses_in(marker, deadline) <= 0], deadline)
 
 
-def mark(claim_path: str, session: str, ttl: int, replacing: int) -> object:
+def mark(claim_path: str, session: str, ttl: float, replacing: int) -> object:
     """The operation that writes a marker, over the one with the index `replacing`, or where there is none."""
     owner = f'{{"v":1,"session":"{session}","ttl":{ttl or LONGEST_LOCK_DELAY}}}'
     # Without the flags, an equal value would keep its index, which must be the claim's token.
