@@ -10,7 +10,19 @@ import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Self
 
-from leaderlib.contract import Backend, Claim, Evidence, Finding, Grant, NotYet, Record, SessionGone, Survey
+from leaderlib.contract import (
+    Backend,
+    Claim,
+    Evidence,
+    Finding,
+    Grant,
+    NotYet,
+    Record,
+    SessionGone,
+    Silence,
+    Survey,
+    overdue_holder,
+)
 from leaderlib.durations import seconds
 from leaderlib.errors import ConfigError
 from leaderlib.url import Url
@@ -20,11 +32,9 @@ from . import statements
 from .connection import Row
 from .database import Database, Parameters
 from .diagnosis import diagnose
-from .generations import RAISE_AGE, Generation, Generations, generation_of, offset_of
+from .generations import RAISE_AGE, RECORD_SILENCE, Generation, Generations, generation_of, offset_of
 from .pool import Pool
 from .watches import Watches
-
-_ASK_AGAIN = 0.25
 
 
 class PostgreSQLBackend(Backend):
@@ -69,17 +79,21 @@ class PostgreSQLBackend(Backend):
             self._generations.current(deadline)
         generation = Generation.parse(row[0])
         sessions = [(float(ttl), oldest, newest) for ttl, oldest, newest in json.loads(row[1] or "[]")]
-        age, expired, _ = evidence.get(generation.era) or Evidence(0, {})
+        age, expired, witnessed = evidence.get(generation.era) or Evidence(0, {})
+        silence = _next_silence(generation.silence, witnessed, *json.loads(row[2]))
         writes = ""
         if any(oldest <= expired.get(ttl, -1) for ttl, oldest, _ in sessions):
             writes += statements.EXPIRE
         if generation.wait_left and age > generation.age:
             writes += RAISE_AGE
+        if silence != generation.silence:
+            writes += RECORD_SILENCE
         if writes:
-            fields = {"generation": generation.id, "era": generation.era, "expired": json.dumps(dict(expired))}
-            self._database.write(writes, fields | {"age": f"{age:f}"}, deadline, urgent=True)
+            fields = {"generation": generation.id, "era": generation.era, "age": f"{age:f}"}
+            fields |= {"expired": json.dumps(dict(expired)), "silence": json.dumps(silence)}
+            self._database.write(writes, fields, deadline, urgent=True)
         stamp = max((newest for *_, newest in sessions), default=0)
-        return [Survey(generation.era, generation.age, stamp, [ttl for ttl, *_ in sessions])]
+        return [Survey(generation.era, generation.age, stamp, [ttl for ttl, *_ in sessions], silence)]
 
     def close(self, session: str, deadline: float) -> None:
         self._database.write(statements.CLOSE, {"session": session}, deadline, urgent=True)
@@ -105,7 +119,7 @@ class PostgreSQLBackend(Backend):
             return None
         self._watches.learn(claim.key, [holder.id])
         if holder.id != claim.id and holder.overdue:
-            raise NotYet("its holder looks expired, but has yet to be seen not renewing for a TTL", _ASK_AGAIN)
+            raise overdue_holder()
         if holder.id == claim.id and not won:  # an earlier try made it, whose commit may not have reached the standby
             confirmed = self._database.write(statements.CONFIRM, fields | {"generation": generation.id}, deadline)[0]
             return holder if confirmed else None
@@ -188,6 +202,14 @@ class PostgreSQLBackend(Backend):
         if (generation := self._generations.current(deadline)).id != generation_of(session):
             raise SessionGone
         return generation
+
+
+def _next_silence(recorded: Silence, witnessed: Silence, first_overdue: int | None, last_overdue: int) -> Silence:
+    if first_overdue is None:
+        return recorded
+    if first_overdue > recorded.stamp:
+        return Silence(last_overdue)
+    return max(recorded, witnessed) if witnessed.stamp == recorded.stamp else recorded
 
 
 def _record(row: Row) -> Record:

@@ -16,6 +16,7 @@ from typing import NamedTuple, Self
 
 from psycopg import errors
 
+from leaderlib.contract import Silence
 from leaderlib.errors import ConfigError, LeaderlibError
 
 from . import schema
@@ -36,6 +37,10 @@ GUARD = f"(SELECT (value::jsonb ->> 'guard')::float8 FROM {_RECORD})"
 RAISE_AGE = f"""
     UPDATE public.leaderlib_values SET value = jsonb_set(value::jsonb, '{{age}}', %(age)s)::text
     WHERE hash = 'generation' AND (value::jsonb ->> 'age')::float8 < %(age)s AND {IS_UNCHANGED};"""
+
+RECORD_SILENCE = f"""
+    UPDATE public.leaderlib_values SET value = jsonb_set(value::jsonb, '{{silence}}', %(silence)s)::text
+    WHERE hash = 'generation' AND {IS_UNCHANGED};"""
 
 # Without the right to read the sequence, the only way to learn where it stands is to draw from it.
 _DRAW = """
@@ -139,12 +144,14 @@ class Generation(NamedTuple):
     wait: float = 0
     """It grants nothing until it has this age."""
     age: float = 0
+    silence: Silence = Silence()
 
     @classmethod
     def parse(cls, record: str) -> Self:
         fields = json.loads(record)
         if fields.get("v") != 1:
             raise ConfigError("a later release of leaderlib has changed these PostgreSQL tables: upgrade this one")
+        fields["silence"] = Silence(*fields["silence"])
         return cls(*(fields[name] for name in cls._fields))
 
     @property
@@ -221,7 +228,7 @@ class Generations:
     def _successor(self, old: Generation | None, facts: Facts, jump: int) -> Generation:
         cause = _loss_since(old, facts) if old else self._loss_of_record(facts)
         if old and not cause:
-            return old._replace(state=facts.state, file=facts.file, guard=max(old.guard, self.guard))
+            return old._replace(state=facts.state, file=facts.file, guard=max(old.guard, self.guard), silence=Silence())
         new = Generation(os.urandom(8).hex(), facts.state, facts.history, facts.tables, facts.file, self.guard)
         if not cause:
             return new

@@ -10,6 +10,7 @@ import psycopg
 from psycopg import errors, pq
 from psycopg.conninfo import make_conninfo
 
+from leaderlib.contract import Refused, RefusedForNow
 from leaderlib.errors import ConfigError, Unavailable
 from leaderlib.url import Endpoint, Url
 
@@ -29,7 +30,7 @@ _CURES = {
     ),
     "certificate": "give the server's authority with ?ca=, and use a host name that its certificate lists",
     "password|authentication failed|SASL auth|no such user|role .* (does not exist|is not permitted)": (
-        "check user:password@ in the URL"
+        "check user:password@ in the URL, or the password file"
     ),
     "pg_hba": "allow this user, database and address in pg_hba.conf, or give ?ca= if it demands TLS",
     "database .* does not exist|no such database": "create it, or name another in the URL's path",
@@ -79,7 +80,11 @@ class Pool:
             if isinstance(error, TimeoutError | psycopg.OperationalError | errors.ReadOnlySqlTransaction):
                 self._drain(self._idle)  # they lead to the same server
                 reason = error if isinstance(error, TimeoutError) else ConnectionError(_reason(error))
-                raise self._rotation.failure(connection.endpoint, reason) from error
+                failure = self._rotation.failure(connection.endpoint, reason)
+                if isinstance(error, errors.ReadOnlySqlTransaction):
+                    cure = "allow writes, or list the primary in the URL"
+                    failure = RefusedForNow(f"PostgreSQL at {connection.endpoint} is read-only: {cure}")
+                raise failure from error
             raise
 
     def connect(self, deadline: float) -> Connection:
@@ -100,7 +105,7 @@ class Pool:
             # Once there has been a primary, or while a host is away, this may be a failover that is under way.
             if len(standbys) == len(self._rotation.endpoints) and not self._has_met_primary:
                 hosts = ", ".join(map(str, standbys))
-                raise ConfigError(f"PostgreSQL at {hosts} is a standby: list the primary in the URL") from error
+                raise Refused(f"PostgreSQL at {hosts} is a standby: list the primary in the URL") from error
             raise
         self._has_met_primary = True
         self._open.add(connection)

@@ -31,7 +31,7 @@ CLOSE = _END.format("id = %(session)s")
 _NEXT_ID = "txid_snapshot_xmax(txid_current_snapshot())"
 # `seconds` is the silence that ends it. For one of ours that is overdue too, its longest lease is enough.
 _STAMPED = f"""
-    SELECT id, xmin AS version,
+    SELECT id, xmin AS version, NOT {_LOOKS_ALIVE} AS overdue,
         least(extract(epoch FROM ttl)::float8, CASE WHEN strpos(id, '.') > 0 AND NOT {_LOOKS_ALIVE} THEN {GUARD} END)
             AS seconds,
         {_NEXT_ID} - (({_NEXT_ID} - xmin::text::bigint) & 4294967295) AS stamp
@@ -41,7 +41,8 @@ SURVEY = f"""
     SELECT ({CURRENT}), (
         SELECT json_agg(json_build_array(ttl, oldest, newest)) FROM (
             SELECT seconds AS ttl, min(stamp) AS oldest, max(stamp) AS newest FROM ({_STAMPED}) AS stamped GROUP BY 1
-        ) AS by_ttl)"""
+        ) AS by_ttl), (
+        SELECT json_build_array(min(stamp), max(stamp)) FROM ({_STAMPED}) AS stamped WHERE overdue)"""
 
 # A row is locked and its version tested again, so this cannot cross a renewal.
 EXPIRE = _END.format(f"""id IN (

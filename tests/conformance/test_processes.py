@@ -170,7 +170,8 @@ def test_callers_that_are_each_killed_within_a_ttl_still_free_a_dead_holders_nam
     holder = spawn(HOLD, ttl=ttl)
     token = holder.hear()
     holder.kill()
-    until(lambda: not connect().elector("job").leader(), 90)
+    observer = connect().elector("job")
+    until(lambda: not observer.leader(), 90)
     for _ in range(12):
         caller = spawn(f"""
             import signal
