@@ -63,7 +63,7 @@ class PostgreSQLBackend(Backend):
         while True:
             session = generation.new_session()
             fields = {"session": session, "generation": generation.id, "ttl": f"{self.ttl:f} seconds"}
-            if self._database.write(statements.OPEN, fields, deadline, urgent=True)[0]:
+            if self._database.write(statements.OPEN + statements.SWEEP, fields, deadline, urgent=True)[0]:
                 # A standby may miss every trace of this session, so its successor can only wait for the guard.
                 guard = self._generations.guard
                 warning = restart_guard.warning(restart_guard.mismatch(guard, self.ttl, generation.guard))

@@ -8,10 +8,20 @@ from .generations import CURRENT, GUARD, IS_CURRENT, IS_UNCHANGED
 
 # Only a hint, since the wall clock may have stepped. False for one that looks expired, or renewed in the future.
 _LOOKS_ALIVE = f"(expires - clock_timestamp() BETWEEN '-{WITNESS_SLACK} s' AND ttl + '{WITNESS_SLACK} s')"
+_HAS_NO_CLAIMS = "NOT EXISTS (SELECT FROM public.leaderlib_claims WHERE session = leaderlib_sessions.id)"
 
 OPEN = f"""
     INSERT INTO public.leaderlib_sessions SELECT %(session)s, %(ttl)s, clock_timestamp() + %(ttl)s
     WHERE {IS_CURRENT} RETURNING 1;"""
+
+# A process that is shorter than a TTL witnesses nothing. But a session with no claims needs no evidence, since ending
+# it frees no key. The rows are locked first, so that the second statement sees every claim that they will ever have.
+SWEEP = f"""
+    SELECT set_config('leaderlib.overdue', ARRAY(
+        SELECT id FROM public.leaderlib_sessions WHERE NOT {_LOOKS_ALIVE} AND {_HAS_NO_CLAIMS} AND {IS_CURRENT}
+        FOR UPDATE SKIP LOCKED)::text, true);
+    DELETE FROM public.leaderlib_sessions
+    WHERE id = ANY (current_setting('leaderlib.overdue')::text[]) AND {_HAS_NO_CLAIMS};"""
 
 RENEW = f"""
     UPDATE public.leaderlib_sessions SET expires = clock_timestamp() + ttl

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 
+import psycopg
 import pytest
 
 from leaderlib import Busy, Unavailable
@@ -93,6 +94,19 @@ def test_a_step_of_the_clock_ends_no_live_lease_and_delays_no_failover(server, c
     cut_at = now()
     server.clock.set(2 * step)
     assert max(takeover.result(15) for takeover in takeovers) < cut_at + TTL + 1
+
+
+def test_short_lived_processes_clear_away_the_dead_sessions_that_hold_nothing(server, client_of):
+    holder, claimant, *_idle = (client_of(server.url) for _ in range(5))
+    holder.take("lock/x")
+    server.clock.set(3600)
+    with psycopg.connect(server.direct_url) as uncommitted:
+        uncommitted.execute(
+            "INSERT INTO leaderlib_claims VALUES ('y', '', '', 'lock/y', 'y', DEFAULT, %s, '')", [claimant.session]
+        )
+        newcomer = client_of(server.url)
+    left = {session for (session,) in server.sql("SELECT id FROM leaderlib_sessions")}
+    assert left == {holder.session, claimant.session, newcomer.session}
 
 
 def test_a_long_ttl_gets_a_warning_and_once_overdue_is_witnessed_only_for_the_guard(
