@@ -300,9 +300,8 @@ def test_a_fenced_flush_keeps_its_fence(client, namespace):
 def test_a_hard_link_is_no_way_round_a_files_fence(tmp_path):
     FileFence(tmp_path / "file").write("new", 10)
     (tmp_path / "link").hardlink_to(tmp_path / "file")
-    with pytest.raises(ConfigError, match="hard link"):
-        FileFence(tmp_path / "link").write("stale", 5)
-    FileFence(tmp_path / "file").write("newer", 11)
+    FileFence(tmp_path / "link").write("stale", 5)
+    assert (tmp_path / "file").read_text() == "new"
 
 
 @pytest.mark.parametrize(

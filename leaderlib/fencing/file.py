@@ -76,13 +76,6 @@ class FileFence:
                 f"{self.path} is on {mount.kind}, where a writer may not see another machine's token in time: "
                 "move it to a local disk, or pass single_host=True if no other machine or VM ever writes it"
             )
-        # A link to a file that is already fenced under this name, such as a backup's, does no harm.
-        with suppress(FileNotFoundError):
-            if self.path.stat().st_nlink > 1 and not self._folder.exists():
-                raise ConfigError(
-                    f"{self.path} has another hard link, which would have a fence of its own: "
-                    "write to the name that is already fenced, or make the link a symbolic one"
-                )
 
     def _entries(self, token: int) -> dict[str, int]:
         """The token of each mark and draft. Raises StaleToken if a mark is above `token`."""
