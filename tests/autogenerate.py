@@ -6,11 +6,14 @@ from alembic.migration import MigrationContext
 from alembic.operations import Operations
 
 
-def autogenerate_and_upgrade(url, **options):
+def autogenerate_and_upgrade(url, *, then_downgrade=False, **options):
     """Write the migration that Alembic would, run it, and return its code."""
     engine = sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool)
     with engine.begin() as connection:
         context = MigrationContext.configure(connection, opts=options)
-        code = render_python_code(produce_migrations(context, sqlalchemy.MetaData()).upgrade_ops)
+        migration = produce_migrations(context, sqlalchemy.MetaData())
+        code = render_python_code(migration.upgrade_ops)
+        if then_downgrade:
+            code += f"\n    {render_python_code(migration.downgrade_ops)}"
         exec(f"if True:\n    {code}", {"op": Operations(context), "sa": sqlalchemy})
     return code

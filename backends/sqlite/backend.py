@@ -70,6 +70,7 @@ class SQLiteBackend(Backend):
     def open(self, deadline: float) -> Grant:
         session = session_id()
         close_outdated(self.path)
+        self._renewals.close()  # opening checks the tables, which someone else may have dropped and made again
         self._sweep(self._renewals, deadline)
         self._sweep_markers(deadline)
         self._renewals.run(

@@ -98,9 +98,15 @@ def prepare(database: sqlite3.Connection, path: str, inode: int) -> None:
 def _is_intact(database: sqlite3.Connection, inode: int) -> bool:
     """False for a new file, a copy of another, and one from which something was dropped."""
     names = database.execute("SELECT coalesce(group_concat(name, ' '), '') FROM sqlite_master").fetchall()[0][0]
-    if not _NAMES.issubset(names.split()):
+    if not _NAMES.issubset(names.split()) or not _counts_tokens(database):
         return False
     return database.execute("SELECT inode FROM leaderlib_file").fetchall() == [(str(inode),)]
+
+
+def _counts_tokens(database: sqlite3.Connection) -> bool:
+    """False for the table of claims that Alembic's downgrade makes, in which every token would be 1."""
+    query = "SELECT 1 FROM sqlite_master WHERE name = 'leaderlib_claims' AND sql LIKE '%AUTOINCREMENT%'"
+    return bool(database.execute(query).fetchall())
 
 
 def _is_current(database: sqlite3.Connection, boot: str) -> bool:
@@ -113,6 +119,8 @@ def _has_unmarked_history(database: sqlite3.Connection) -> bool:
 
 
 def _rebuild(database: sqlite3.Connection, path: str, inode: int) -> None:
+    if not _counts_tokens(database):
+        database.execute("DROP TABLE IF EXISTS leaderlib_claims")
     for statement in _OBJECTS:
         database.execute(statement)
     database.execute("REPLACE INTO leaderlib_file VALUES (1, ?)", (str(inode),))

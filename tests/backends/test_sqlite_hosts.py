@@ -172,11 +172,17 @@ def migrate(path):
     assert "drop_table('leaderlib_claims')" in autogenerate_and_upgrade(f"sqlite:///{path}")
 
 
+def migrate_and_undo(path):
+    """The downgrade makes the tables again, without AUTOINCREMENT and without their cascade."""
+    assert "create_table('leaderlib_claims'" in autogenerate_and_upgrade(f"sqlite:///{path}", then_downgrade=True)
+
+
 LOSSES = {
     "deleted": delete("locks.db"),
     "deleted-with-its-log": delete("locks.db*"),
     "replaced": replace,
     "migrated": migrate,
+    "migrated-and-back": migrate_and_undo,
     "claims-dropped": lambda path: sql(path, "DROP TABLE leaderlib_claims"),
 }
 
@@ -200,7 +206,7 @@ def test_a_loss_under_a_holder_brings_no_overlap_and_no_lower_token(start, conne
     assert lease.token > token
 
 
-@pytest.mark.parametrize("loss", ["deleted", "migrated"])
+@pytest.mark.parametrize("loss", ["deleted", "migrated", "migrated-and-back"])
 def test_a_holder_learns_of_a_loss_and_its_coordinator_goes_on(connect, path, loss):
     coordinator = connect(ttl=2)
     lease = coordinator.elector("x").acquire()
