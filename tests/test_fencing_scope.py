@@ -106,6 +106,22 @@ def test_a_temporary_table_hides_no_fence(database):
             fence_sql(connection, "ledger", token)
 
 
+@pytest.mark.parametrize(
+    "lookalike",
+    [
+        "CREATE TABLE b.leaderlib_fences AS TABLE a.leaderlib_fences",
+        """CREATE FOREIGN DATA WRAPPER wrapper; CREATE SERVER elsewhere FOREIGN DATA WRAPPER wrapper;
+        CREATE FOREIGN TABLE b.leaderlib_fences (resource TEXT, token BIGINT) SERVER elsewhere""",
+    ],
+    ids=["backup", "foreign"],
+)
+def test_a_table_that_cannot_have_served_as_a_fence_is_left_alone(database, lookalike):
+    database.fence("a", 10)
+    database.sql(lookalike)
+    database.fence("a", 11)
+    database.refuses("a", 10)
+
+
 def test_fences_of_the_first_release_count_in_any_schema_and_are_raised(database):
     database.old_fence("a", 3)
     database.old_fence("b", 10)

@@ -23,13 +23,15 @@ _TABLES_IN_A_STATEMENT = 50
 _PROTECTED_IN_A_CALL = 10
 
 # Only the schemas that need something done: there may be thousands with a view.
+# A table with no index, such as a backup or a foreign table, cannot take the upsert, so it has never been a fence.
 _SCHEMAS = f"""
     SELECT nspname, fences, existed AND NOT kept,
         NOT kept AND has_schema_privilege(namespace.oid, 'CREATE'),
         has_schema_privilege(namespace.oid, 'USAGE') AND has_table_privilege(fences, 'SELECT')
             AND has_table_privilege(fences, 'INSERT') AND has_table_privilege(fences, 'UPDATE')
     FROM (
-        SELECT relnamespace, min(oid) FILTER (WHERE relname = '{TABLE}' AND relkind IN ('r', 'p', 'f')) AS fences,
+        SELECT relnamespace,
+            min(oid) FILTER (WHERE relname = '{TABLE}' AND relkind IN ('r', 'p') AND relhasindex) AS fences,
             bool_or(relname = '{EXISTED}') AS existed, bool_or(relname = '{_KEEP}') AS kept
         FROM pg_catalog.pg_class WHERE relname IN ('{TABLE}', '{EXISTED}', '{_KEEP}') AND relpersistence != 't'
         GROUP BY relnamespace
