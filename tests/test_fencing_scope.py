@@ -96,7 +96,14 @@ def test_search_paths_share_one_fence(database, other):
     database.refuses(other, 5)
     database.fence(other, 11)
     database.refuses("a", 10)
-    assert database.sql("SELECT schemaname FROM pg_tables WHERE tablename = 'leaderlib_fences'") == [("a",)]
+    assert database.sql("SELECT schemaname FROM pg_tables WHERE tablename = 'leaderlib_fences'") == [("public",)]
+
+
+def test_the_first_tenant_can_leave_without_taking_the_fences(database):
+    database.fence("a", 10)
+    database.fence("b", 11)
+    database.sql("DROP SCHEMA a CASCADE")
+    database.refuses("b", 10)
 
 
 def test_a_temporary_table_hides_no_fence(database):
@@ -162,6 +169,7 @@ def test_a_first_use_sees_a_table_that_was_made_during_its_transaction(database,
 def test_a_table_that_the_role_cannot_use_is_an_error_that_gives_the_grant(database):
     role = database.name
     database.sql(f"CREATE ROLE {role} LOGIN; GRANT USAGE ON SCHEMA b TO {role}")
+    database.sql("REVOKE CREATE ON SCHEMA public FROM public")  # the default since PostgreSQL 15
     with pytest.raises(ConfigError, match="CREATE TABLE"):
         database.fence("b", 1, user=role)
     database.fence("a", 10)
@@ -206,6 +214,7 @@ def test_alembic_cannot_drop_the_fences_on_postgresql(database, made_by):
 
 @pytest.mark.parametrize("drop", ["TABLE a.leaderlib_fences", "SCHEMA a"])
 def test_fences_that_were_dropped_by_force_are_not_taken_for_none(database, drop):
+    database.sql("DROP SCHEMA public")
     database.fence("a", 10)
     database.fence("b", 10)
     database.sql(f"DROP {drop} CASCADE")

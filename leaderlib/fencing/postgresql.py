@@ -52,9 +52,12 @@ _PROBE = f"""
         FROM pg_catalog.pg_namespace WHERE nspname !~ '^pg_'
     ) AS found WHERE pg_relation_filenode(fences) IS NOT NULL ORDER BY fences"""
 
-# `public` comes first, since a tenant's schema may be dropped one day.
+# `public` comes first, since one view there serves every tenant whose path has it.
 _HOME = """SELECT name FROM unnest(current_schemas(false)) WITH ORDINALITY AS path (name, position)
     WHERE name !~ '^pg_' AND has_schema_privilege(name, 'CREATE') ORDER BY name != 'public', position LIMIT 1"""
+
+_MAY_CREATE_IN_PUBLIC = """SELECT 1 FROM pg_catalog.pg_namespace
+    WHERE nspname = 'public' AND has_schema_privilege(oid, 'CREATE') AND has_schema_privilege(oid, 'USAGE')"""
 
 # A session hears of others' new tables when it takes a lock that it does not hold. The rollback drops this one again.
 _CATCH_UP = """DO $$BEGIN
@@ -121,22 +124,26 @@ def _set_up(run: Run, known: list[str]) -> list[str]:
         names += [name for (name,) in run(_PROBE, ()) if name not in names]
         if not names:
             _check_all_were_probed(run)
-    if _is_visible(run):  # if it is no table, it is the application's own view, or a temporary table
-        names = names or [name for (name,) in run(_VIEW_ON_PATH, ())]
-    elif names and home:
+    if not names:  # what the path shows may be the application's own view
+        names = [name for (name,) in run(_VIEW_ON_PATH, ())] or [_create_table(run, home)]
+    if home and not _is_visible(run):
         run(f"CREATE VIEW {_quote(home)}.{TABLE} AS SELECT resource, token FROM {_quote(names[0])}.{TABLE}", ())
         _protect(run, home)
-    if names:
-        return names
-    if not home:
+    return names
+
+
+def _create_table(run: Run, home: str | None) -> str:
+    """In `public` if possible, even off the path: a tenant's schema would take everyone's fences when it is dropped."""
+    schema = "public" if run(_MAY_CREATE_IN_PUBLIC, ()) else home
+    if not schema:
         raise ConfigError(
             f"the database has no table {TABLE}, and this role may create none on its search_path. If a migration "
             f"dropped it, restore it or stop every holder. Else run CREATE TABLE {TABLE} {COLUMNS}, "
             "and grant SELECT, INSERT and UPDATE on it"
         )
-    run(f"CREATE TABLE IF NOT EXISTS {_quote(home)}.{TABLE} {COLUMNS}", ())
-    _protect(run, home)
-    return [home]
+    run(f"CREATE TABLE IF NOT EXISTS {_quote(schema)}.{TABLE} {COLUMNS}", ())
+    _protect(run, schema)
+    return schema
 
 
 def _is_visible(run: Run) -> bool:
