@@ -29,6 +29,7 @@ REPLICATING = ["host all,replication all all trust"]
 DOCUMENTED = re.search("```sql\n(.*?)```", (ROOT / "docs/backends/postgresql.md").read_text(), re.DOTALL)[1]
 # What 0.1.0 documented: the same tables and grants, without the view, the marker and the right to the sequence.
 NARROWEST = re.sub(r"CREATE OR REPLACE VIEW.*\$marker\$;|GRANT UPDATE ON SEQUENCE.*", "", DOCUMENTED, flags=re.DOTALL)
+NARROWEST += "REVOKE CREATE ON SCHEMA public FROM public;"  # the default only since PostgreSQL 15
 TABLES = "leaderlib_claims, leaderlib_sessions, leaderlib_values"
 
 

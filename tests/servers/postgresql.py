@@ -49,6 +49,7 @@ def postgres_command(folder, host, port, *, rules=("host all all all trust",), s
         "shared_memory_type": "mmap",
         "dynamic_shared_memory_type": "mmap",  # in the folder, so that a killed server leaves nothing in /dev/shm
         "max_connections": 400,
+        "password_encryption": "scram-sha-256",  # the default only since PostgreSQL 14
     } | (settings or {})
     return unprivileged([postgres_program("postgres"), "-D", data, *(f"--{k}={v}" for k, v in options.items())])
 
