@@ -16,6 +16,7 @@ from leaderlib.contract import Refused
 from tests.backends.probes import bare, outlives, refusal, watching
 from tests.servers.base import free_port
 from tests.servers.proxy import Proxy, http_reply
+from tests.threads import started_threads
 from tests.waiting import in_thread, until
 
 PAGE = "<html>lease not found, Permission denied, invalid session</html>"
@@ -27,10 +28,6 @@ GATEWAY_REPLIES = [
         for body in ("", "{}", "[]", "null", '{"message":"no route"}', '{"error":', '{"result":1}')
     ),
 ]
-
-
-def watch_threads():
-    return sum(thread.name == "leaderlib-watch" for thread in threading.enumerate())
 
 
 class AnyServer:
@@ -92,16 +89,15 @@ class AnyServer:
             assert len(wakes) <= 2
 
     def test_a_thousand_watches_share_a_few_connections_and_give_them_back(self, server, namespace):
-        before, woken = watch_threads(), set()
-        topics = {f"lock/{number}" for number in range(1000)}
-        with server.proxied() as (url, proxy), bare(url, namespace) as backend:
+        topics, woken = {f"lock/{number}" for number in range(1000)}, set()
+        with server.proxied() as (url, proxy), started_threads() as threads, bare(url, namespace) as backend:
             for topic in topics:
                 backend.watch(topic, lambda topic=topic: woken.add(topic))
             until(lambda: woken == topics)
             assert proxy.connections <= 9
             for topic in topics:
                 backend.unwatch(topic)
-            until(lambda: watch_threads() <= before)
+            until(lambda: not any(each.is_alive() for each in threads if each.name == "leaderlib-watch"))
             backend.disconnect()
             until(lambda: proxy.connections == 0)
 

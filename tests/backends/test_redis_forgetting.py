@@ -9,13 +9,12 @@ import pytest
 import redis
 
 from leaderlib.backends.redis import RedisBackend
-from leaderlib.clock import now
 from tests.backends.probes import bare, outlives
 from tests.conformance.test_contract import soon
 from tests.servers.clock import SteppedClock
 from tests.servers.proxy import Proxy
 from tests.servers.redis import NewestRedis, Redis, Valkey
-from tests.waiting import in_thread, until, until_queued
+from tests.waiting import in_thread, stopwatch, until, until_queued
 
 pytestmark = pytest.mark.xdist_group("redis-forgetting")
 
@@ -235,16 +234,16 @@ def test_a_waiter_takes_over_within_the_usual_bound_when_the_clock_steps(stepped
     with Proxy() as proxy:
         lease = connect(f"127.0.0.1:{proxy.route(stepped.port)}").elector("x").acquire()
         rival = connect(stepped)
-        waiting = in_thread(lambda: (rival.elector("x").acquire(), lease.valid, now()))
+        waiting = in_thread(lambda: (rival.elector("x").acquire(), lease.valid))
         until_queued(rival, "x")
         outlives(lease, 1)
         proxy.hold()
-        cut_at = now()
-        stepped.clock.set(step)
-        successor, overlap, elected_at = waiting.result(20)
+        with stopwatch() as elapsed:
+            stepped.clock.set(step)
+            successor, overlap = waiting.result(20)
+            assert elapsed() < TTL + 1
     assert not overlap
     assert successor.token > lease.token
-    assert elected_at - cut_at < TTL + 1
 
 
 @pytest.mark.parametrize("step", [HOUR, -HOUR], ids=["forward", "back"])

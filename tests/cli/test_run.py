@@ -69,7 +69,7 @@ def test_the_command_has_the_terminal_and_gets_ctrl_c_once(service):
 
 
 def test_the_exit_status_says_why_the_command_did_not_run(cli, connect):
-    with connect(identity="peer").lock("job"):
+    with connect(identity="peer", ttl=60).lock("job"):
         runs = {
             cli("run", "job", "--", "true"): (75, "held by 'peer'"),
             cli("run", "job", "--timeout", "0.1s", "--", "true"): (75, "waited 0.1 s"),

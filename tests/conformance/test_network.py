@@ -5,10 +5,9 @@ import time
 import pytest
 
 import leaderlib
-from leaderlib.clock import now
 from tests.backends.probes import events_of, outlives, until_a_renewal_fails
 from tests.servers.proxy import http_reply
-from tests.waiting import in_thread, records, until
+from tests.waiting import in_thread, records, stopwatch, until
 
 pytestmark = pytest.mark.network
 
@@ -48,12 +47,12 @@ def test_a_short_outage_and_a_reset_cost_no_lease(connect, link):
 def test_an_outage_is_unavailable_and_never_busy_or_skipped(connect, link):
     coordinator = connect(link.url, connect_timeout=1)
     link.hold()
-    started = now()
-    calls = [in_thread(coordinator.singleton("job")(print)) for _ in range(5)]
-    calls += [in_thread(coordinator.lock("job").__enter__) for _ in range(5)]
-    calls += [in_thread(coordinator.elector("job").try_acquire), in_thread(coordinator.elector("job").leader)]
-    assert {type(call.exception()) for call in calls} == {leaderlib.Unavailable}
-    assert now() - started < 4
+    with stopwatch() as elapsed:
+        calls = [in_thread(coordinator.singleton("job")(print)) for _ in range(5)]
+        calls += [in_thread(coordinator.lock("job").__enter__) for _ in range(5)]
+        calls += [in_thread(coordinator.elector("job").try_acquire), in_thread(coordinator.elector("job").leader)]
+        assert {type(call.exception()) for call in calls} == {leaderlib.Unavailable}
+        assert elapsed() < 4
 
 
 def test_a_claim_whose_reply_is_lost_is_held_all_the_same(connect, link):
@@ -76,8 +75,7 @@ def test_a_claim_that_lands_after_its_caller_gave_up_is_released(connect, link):
     with pytest.raises(leaderlib.Unavailable):
         coordinator.elector("job").try_acquire()
     link.heal()
-    remaining = kept.remaining
-    until(lambda: kept.remaining > remaining)
+    outlives(kept, 1)
     with other.lock("job", timeout=10):
         assert kept.valid
 

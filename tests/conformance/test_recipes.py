@@ -23,7 +23,7 @@ def test_an_observer_sees_each_leader_in_turn(connect):
         assert next(changes) is None
 
 
-def test_a_higher_priority_takes_over_gracefully_and_an_equal_does_not(connect):
+def test_a_higher_priority_takes_over_gracefully_and_an_equal_does_not(connect, patient_queue):
     log = []
 
     def candidate(name, priority):

@@ -9,7 +9,6 @@ import weakref
 from unittest import mock
 
 import pytest
-from mypy import api as mypy
 
 import leaderlib
 from tests.waiting import in_thread, until_queued
@@ -123,10 +122,10 @@ async def main() -> None:
 
 
 def test_a_decorated_function_keeps_its_types_and_shows_that_it_may_be_skipped(tmp_path):
-    report, _, status = mypy.run(
-        ["--strict", "--config-file=", "--follow-imports=silent", f"--cache-dir={tmp_path}", "-c", TYPED]
-    )
-    assert status == 0, report
+    # In this process, mypy would change the recursion limit and the garbage collector for every later test.
+    options = ["--strict", "--config-file=", "--follow-imports=silent", f"--cache-dir={tmp_path}", "-c", TYPED]
+    result = subprocess.run([sys.executable, "-m", "mypy", *options], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 class Printer:
