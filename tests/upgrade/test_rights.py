@@ -88,7 +88,7 @@ def test_the_postgresql_grants(release, service, namespace, check, start):
     service.sql(f"CREATE DATABASE {role}")
     service.sql(release.block("sql", "docs/backends/postgresql.md").replace("TO app", f"TO {role}"), database=role)
     url = f"postgresql://{role}@127.0.0.1:{service.port}/{role}"
-    (old,) = start("old")
+    old, new = start("old", "new")
     old.connect(url, {})
     token = old.take("before")
 
@@ -99,6 +99,11 @@ def test_the_postgresql_grants(release, service, namespace, check, start):
 
     check(url, grant=grant)
     assert old.token("before") == token
+    new.connect(url, {})
+    for holder, successor in (old, new), (new, old):
+        holder.release("before")
+        earlier, token = token, successor.take("before")
+        assert token > earlier
 
 
 @pytest.mark.on("postgresql")
