@@ -181,8 +181,8 @@ class Backend(ABC):
     def survey(self, evidence: Mapping[str, Evidence], deadline: float) -> Sequence[Survey]:
         """For a store whose only clock is a wall clock: act on the evidence, and report on each register.
 
-        Such a store ends no session by that clock. It uses it only as a hint: a record that looks renewed in the
-        future, or expired for over `WITNESS_SLACK`, is `overdue`, and makes `claim` raise NotYet.
+        Such a store ends no session that has a claim by that clock. It uses it only as a hint: a record that looks
+        renewed in the future, or expired for over `WITNESS_SLACK`, is `overdue`, and makes `claim` raise NotYet.
         `evidence` is by generation, and only that for the current one counts. Atomically with that check:
 
         - End each session whose stamp is at most the one given for its TTL, as `close` does.
