@@ -15,20 +15,20 @@ from tests.servers.base import ROOT
 
 STORM = 30
 STORMS = {
-    "consul": 6,
-    "consul-agents": 6,
-    "consul-5": 3,
-    "zookeeper": 6,
-    "redis": 12,
+    "redis": 15,
     "sentinel": 12,
+    "etcd": 15,
     "redlock": 12,
-    "postgresql-standby": 9,
-    "etcd": 12,
+    "postgresql-standby": 6,
+    "consul-agents": 6,
     "postgresql": 9,
     "cluster": 9,
-    "kubernetes": 6,
-    "sqlite": 9,
-    "etcd-5": 6,
+    "sqlite": 12,
+    "consul": 6,
+    "zookeeper": 6,
+    "kubernetes": 3,
+    "consul-5": 3,
+    "etcd-5": 3,
     "zookeeper-5": 3,
 }
 """How many each service gets for each seed. The slowest start first."""
@@ -40,7 +40,7 @@ def parse():
     parser.add_argument("services", nargs="*", metavar="SERVICE", help=f"default: all of {', '.join(STORMS)}")
     parser.add_argument("--seed", type=int, nargs="+", default=[1], help="each service has one run for each seed")
     parser.add_argument("--storms", type=int, help=f"of {STORM} faults each; default: depends on the service")
-    parser.add_argument("--jobs", type=int, default=9, help="how many clusters run at once")
+    parser.add_argument("--jobs", type=int, default=8, help="how many clusters run at once")
     parser.add_argument("--output", type=Path, default=ROOT / "build/faults", help="for histories, logs and pictures")
     parser.add_argument("--publish", action="store_true", help="add each run to docs/faults.md as it ends")
     parser.add_argument("--resume", action="store_true", help="leave out the runs that are published already")
@@ -62,7 +62,8 @@ def judge(folder, failure):
     violations = checker.check(events)
     timeline.draw(events, violations, folder / "timeline.png")
     faults, minutes = len(select(events, "fault")), (events[-1].at - events[0].at) / 60
-    print(f"{folder}: {faults} faults in {minutes:.1f} minutes, {len(violations)} violations", file=sys.stderr)
+    verdict = f"{len(violations)} violations, {len(select(events, 'child hung'))} forked children hung"
+    print(f"{folder}: {faults} faults in {minutes:.1f} minutes, {verdict}", file=sys.stderr)
     for violation in violations[:10]:
         print(f"  {violation.rule} at {violation.at:.3f}: {violation.text}", file=sys.stderr)
     return events if violations or not failure else None

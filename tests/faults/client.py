@@ -234,7 +234,7 @@ class Client:
         if child := ctypes.PyDLL(None).fork():
             self._hold("twins", 0.3, timeout=2)
             if (status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) == -signal.SIGALRM:
-                self.history.add("child hung")  # its stacks are in the log
+                self.history.add("child hung")  # its stack is in the log
             elif status:
                 self.history.add("error", text=f"its forked child ended with status {status}")
             return
@@ -258,7 +258,7 @@ def main(workloads, mutation, **options):
 
     logging.basicConfig(format="%(at).3f %(levelname)s %(message)s", level=logging.INFO)
     logging.root.handlers[0].addFilter(stamp)
-    faulthandler.register(signal.SIGALRM, chain=True)
+    faulthandler.register(signal.SIGALRM, all_threads=False, chain=True)  # a fork still lists threads that it lacks
     if mutation:
         resolve_name(f"tests.faults.mutations:{mutation}")()
     Client(**options).run(workloads)

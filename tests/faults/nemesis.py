@@ -66,6 +66,7 @@ class Nemesis:
             self._operate(fault, harm)
         except Exception as error:
             self._history.add("unconfirmed", text=repr(error), **facts)
+            self._relieve()
             return None
         harm.kind = fault.kind
         harm.number = self.count = self.count + 1
@@ -80,12 +81,16 @@ class Nemesis:
         self._harms.remove(harm)
         self._apply()
         self._lingering |= {harm.kind} & CONDITIONS
-        self._lingering = {kind for kind in self._lingering if not self._switch_off(kind)}
+        self._relieve()
         self._history.add("mended", number=harm.number)
+
+    def _relieve(self):
+        self._lingering = {kind for kind in self._lingering if not self._switch_off(kind)}
 
     def settle(self):
         """Switch off each condition once more, since a request for it may have landed late. Says if that worked."""
-        self._switched = self._lingering = {kind for kind in self._switched if not self._switch_off(kind)}
+        self._switched = {kind for kind in self._switched if not self._switch_off(kind)}
+        self._lingering = set(self._switched)
         return not self._switched
 
     def _switch_off(self, kind):
@@ -101,7 +106,7 @@ class Nemesis:
         elif fault.kind in ACTS:
             harm.victims = self._cluster.operation(fault.kind)(random.Random(fault.dice))
         elif fault.kind in CONDITIONS:
-            self._switched = self._switched | {fault.kind}
+            self._switched.add(fault.kind)
             self._lingering.add(fault.kind)
             self._cluster.operation(fault.kind)(True)
             self._lingering.remove(fault.kind)

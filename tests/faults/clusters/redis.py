@@ -46,6 +46,13 @@ class Redis(Cluster, redis.Redis):
         assert clients
         return clients
 
+    def _configure(self, command, on):
+        """A failover writes the settings of the moment to the file, from where a restart would bring a fault back."""
+        for client in self._clients():
+            client.execute_command(*command)
+            if not on:
+                client.config_rewrite()
+
     def flush(self, rng):
         numbers = self._primaries(rng)
         for number in numbers:
@@ -53,18 +60,15 @@ class Redis(Cluster, redis.Redis):
         return [self.servers[number] for number in numbers]
 
     def refuse_logins(self, on):
-        for client in self._clients():
-            client.execute_command("ACL", "SETUSER", "app", "resetpass", ">rotated" if on else ">secret")
-            if on:
-                client.client_kill_filter(user="app")
+        self._configure(["ACL", "SETUSER", "app", "resetpass", ">rotated" if on else ">secret"], on)
+        if on:
+            self._configure(["CLIENT", "KILL", "USER", "app"], on)
 
     def deny_rights(self, on):
-        for client in self._clients():
-            client.execute_command("ACL", "SETUSER", "app", "-@write" if on else "+@all")
+        self._configure(["ACL", "SETUSER", "app", "-@write" if on else "+@all"], on)
 
     def refuse_writes(self, on):
-        for client in self._clients():
-            client.config_set("maxmemory-policy", "noeviction", "maxmemory", int(on))
+        self._configure(["CONFIG", "SET", "maxmemory-policy", "noeviction", "maxmemory", int(on)], on)
 
     def evict_keys(self, on):
         self._filled.set()
