@@ -52,6 +52,7 @@ class Redis(Service):
     """`places` holds, for each node in the order of their start, Node's `host`, `port` and `prefix`."""
 
     program = ("redis-server",)
+    query = UNGUARDED
 
     def __init__(self, places=()):
         super().__init__()
@@ -67,7 +68,7 @@ class Redis(Service):
     @property
     def url(self):
         """`address` is the same with the restart guard on."""
-        return f"{self.address}?{UNGUARDED}"
+        return f"{self.address}?{self.query}"
 
 
 class NewestRedis(Redis):
