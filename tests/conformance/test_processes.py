@@ -6,6 +6,7 @@ import signal
 import psutil
 import pytest
 
+from leaderlib.coordinator import DEFAULT_TTL
 from tests.children import is_dead
 from tests.waiting import in_thread, records, stopwatch, until, until_queued
 
@@ -65,11 +66,11 @@ def test_a_waiter_takes_over_from_a_killed_holder_within_the_bound(spawn, connec
 
 
 def test_a_program_that_ends_without_close_frees_its_name_quietly(spawn, connect):
-    holder = spawn(HOLD, ttl=LONG_TTL)
+    holder = spawn(HOLD, ttl=DEFAULT_TTL)  # a longer one gets a warning on PostgreSQL
     token = holder.hear()
-    waiting = successor_of(connect(ttl=LONG_TTL))
+    waiting = successor_of(connect(ttl=DEFAULT_TTL))
     holder.tell()
-    assert waiting.result(LONG_TTL / 2).token > token
+    assert waiting.result(DEFAULT_TTL / 2).token > token
     assert (holder.wait(), holder.errors) == (0, "")
 
 
@@ -172,12 +173,13 @@ def test_callers_that_are_each_killed_within_a_ttl_still_free_a_dead_holders_nam
     holder.kill()
     observer = connect().elector("job")
     until(lambda: not observer.leader(), 90)
-    for _ in range(12):
+
+    def call_briefly():
         caller = spawn(f"""
             import signal
             signal.setitimer(signal.ITIMER_REAL, {ttl / 2})
             say(coordinator.elector("job").try_acquire().token)
         """)
-        if caller.wait() == 0:
-            break
-    assert caller.hear() > token
+        return caller.wait() == 0 and caller.hear()
+
+    assert until(call_briefly, 120) > token
