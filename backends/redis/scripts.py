@@ -27,7 +27,8 @@ _CONSTANTS = {
     "LONGEST_GUARD": restart_guard.LONGEST * 1000,
 }
 _declarations = "".join(f"local {name} = {value}\n" for name, value in _CONSTANTS.items())
-_preamble, *_sections = re.split(r"(?m)^--- (\w+).*", Path(__file__).with_suffix(".lua").read_text())
+_text = "".join(Path(__file__).with_name(name).read_text() for name in ("scripts.lua", "survey.lua"))
+_preamble, *_sections = re.split(r"(?m)^--- (\w+).*", _text)
 
 
 class Script(NamedTuple):
