@@ -31,3 +31,5 @@ class Etcd(Cluster):
         """The alarm that a member raises when its database reaches the quota."""
         alarm = {"action": "ACTIVATE" if on else "DEACTIVATE", "alarm": "NOSPACE", "memberID": 1}
         self._post(self.servers.index(self.leader()), "maintenance/alarm", alarm)
+        if not on:  # or an etcd 3.4 member that restarts next applies the refused writes, and differs for good
+            self._post(self.servers.index(self.leader()), "kv/put", {"key": "AQ=="})
