@@ -8,7 +8,7 @@ from typing import Any
 
 from leaderlib.contract import SessionGone
 from leaderlib.errors import ConfigError
-from leaderlib.url import Url
+from leaderlib.url import Endpoint, Url
 
 from ..transport.http import HttpClient, header, tls_from
 from ..transport.http_connection import Reply, parse_object
@@ -17,13 +17,14 @@ from .kv import transaction
 
 # Without this, a member that is cut off from its leader keeps renewals and watches open, and silent.
 NEEDS_LEADER = "Grpc-Metadata-hasleader: true\r\n"
+ALARM_CURE = "compact, defragment, run etcdctl alarm disarm, and put any key before a member restarts"
 _STALE_LOGIN = ("invalid auth token", "revision of auth store is old", "user name is empty")
 
 
 class EtcdApi:
     namespace: str
 
-    def __init__(self, url: Url) -> None:
+    def __init__(self, url: Url, endpoints: list[Endpoint] | None = None) -> None:
         secure = url.scheme == "etcds"
         url.allow(tls=secure)
         if url.path:
@@ -31,12 +32,16 @@ class EtcdApi:
         if bool(url.username) != bool(url.password):
             raise ConfigError("an etcd login needs both parts: write etcd://user:password@host")
         self._url = url
-        self.endpoints = url.endpoints(2379)
+        self.endpoints = endpoints or url.endpoints(2379)
         self.http = HttpClient("etcd", self.endpoints, tls_from(url) if secure else None)
         self._passwords = (url.password, json.dumps(url.password)[1:-1]) if url.password else ()  # and as it is sent
         self.http.secrets = self._passwords
         self._login = None if url.username else ""
         self.forked()
+
+    def only(self, endpoint: Endpoint) -> EtcdApi:
+        """A client of its own for one member."""
+        return EtcdApi(self._url, [endpoint])
 
     def forked(self) -> None:
         self.http.forked()
@@ -109,7 +114,7 @@ class EtcdApi:
                 self.http.leave(reply)
                 return ConfigError(f"{etcd} {problem}")
         if "space exceeded" in text:
-            return self.http.refused(reply, "is out of space: compact, defragment, then run etcdctl alarm disarm")
+            return self.http.refused(reply, f"is out of space: {ALARM_CURE}")
         if "for learner" in text:
             return self.http.refused(reply, "is a learner: promote it, or take it out of the URL")
         if reply.status in (400, 403, 413) and not any(stale in text for stale in _STALE_LOGIN):

@@ -16,6 +16,7 @@ from ..transport.batches import Batches
 from ..transport.claims import is_lease
 from ..transport.streams import Streams
 from .api import EtcdApi
+from .diagnosis import diagnose
 from .kv import (
     ABSENT,
     DELETE,
@@ -186,16 +187,7 @@ class EtcdBackend(Backend):
         self._streams.unwatch(topic)
 
     def diagnose(self, deadline: float) -> list[Finding]:
-        status = self._api.call("maintenance/status", {}, deadline)
-        members = len(self._api.call("cluster/member/list", {}, deadline)["members"])
-        listed = len(self._api.endpoints)
-        foreign = "list each member of one cluster once: another cluster would grant the same names"
-        alarms = "; ".join(status.get("errors", ()))
-        return [
-            Finding("version", f"etcd {status['version']}"),
-            Finding("members", f"{members}, and the URL lists {listed}", foreign if listed > members else ""),
-            Finding("alarms", alarms or "none", "compact, defragment, then run etcdctl alarm disarm" if alarms else ""),
-        ]
+        return list(diagnose(self._api, deadline))
 
     def disconnect(self) -> None:
         self._streams.close()

@@ -71,3 +71,9 @@ def events_of(coordinator):
 
 def until_a_renewal_fails(events):
     until(lambda: any(event.kind == "renewal_failed" for event in events))
+
+
+def patiently(call, *arguments):
+    """Its result, or None in an outage."""
+    with contextlib.suppress(leaderlib.Unavailable):
+        return call(*arguments)

@@ -15,7 +15,7 @@ import leaderlib
 from leaderlib.clock import now
 from leaderlib.contract import Claim
 from tests.backends.over_http import SeveralEndpoints
-from tests.backends.probes import bare, events_of, outlives, refusal, until_a_renewal_fails, watching
+from tests.backends.probes import bare, events_of, outlives, patiently, refusal, until_a_renewal_fails, watching
 from tests.children import LEADERLIB, Child
 from tests.servers.base import ROOT
 from tests.servers.certificates import Certificates
@@ -187,6 +187,29 @@ def test_a_full_server_is_reported(namespace):
             etcd.ctl("put", "a", "b")
         assert "out of space" in refusal(etcd.url)
         assert [finding.check for finding in backend.diagnose(now() + 20) if finding.cure] == ["alarms"]
+
+
+def test_doctor_finds_a_member_that_applied_a_refused_write_when_it_restarted(namespace):
+    with Etcd(members=3) as etcd, bare(etcd.url, namespace) as backend:
+
+        def post(path, **body):
+            return urllib3.request("POST", f"http://{etcd.endpoints[0]}/v3/{path}", json=body).status
+
+        def agreement():
+            return next(each for each in backend.diagnose(now() + 20) if each.check == "agreement")
+
+        assert not agreement().cure
+        post("kv/put", key="YQ==")
+        post("maintenance/alarm", action="ACTIVATE", alarm="NOSPACE", memberID=1)
+        post("kv/deleterange", key="YQ==")
+        assert post("kv/put", key="Yg==") != 200
+        post("maintenance/alarm", action="DEACTIVATE", alarm="NOSPACE", memberID=1)
+        etcd.daemons[0].signal(signal.SIGTERM)
+        etcd.daemons[0].process.wait()
+        assert "unknown" in until(lambda: patiently(agreement)).result
+        etcd.daemons[0].start()
+        etcd.wait()
+        until(lambda: "replace the member" in getattr(patiently(agreement), "cure", ""))
 
 
 @pytest.mark.parametrize("key", ["claim", "marker"])

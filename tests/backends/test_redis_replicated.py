@@ -1,6 +1,5 @@
 """A primary with replicas: by `min_replicas`, under Sentinel, and in a Cluster."""
 
-import contextlib
 import signal
 from functools import partial
 
@@ -10,7 +9,7 @@ import redis
 from leaderlib import ConfigError, Unavailable
 from leaderlib.backends.redis import RedisBackend
 from leaderlib.clock import now
-from tests.backends.probes import outlives
+from tests.backends.probes import outlives, patiently
 from tests.conformance.test_contract import Client, soon
 from tests.servers.base import free_port
 from tests.servers.redis import UNGUARDED, Cluster, NewestRedis, Redis, Sentinel
@@ -31,11 +30,6 @@ def cut_off(node):
     """From replicas and Sentinels, which log in as the default user, but not from the user `app`."""
     node.client.execute_command("ACL", "SETUSER", "default", "off")
     node.client.client_kill_filter(user="default", skipme=True)
-
-
-def patiently(call, *arguments):
-    with contextlib.suppress(Unavailable):
-        return call(*arguments)
 
 
 def add_user(nodes):

@@ -5,7 +5,7 @@ import time
 import pytest
 
 import leaderlib
-from tests.backends.probes import events_of, outlives, until_a_renewal_fails
+from tests.backends.probes import events_of, outlives, patiently, until_a_renewal_fails
 from tests.servers.proxy import http_reply
 from tests.waiting import in_thread, records, stopwatch, until
 
@@ -70,7 +70,7 @@ def test_a_claim_whose_reply_is_lost_is_held_all_the_same(connect, link):
 
 def test_a_claim_that_lands_after_its_caller_gave_up_is_released(connect, link):
     coordinator, other = connect(link.url, ttl=20, connect_timeout=1.5), connect()
-    kept = until(lambda: _patiently(coordinator.elector("kept").try_acquire))
+    kept = until(lambda: patiently(coordinator.elector("kept").try_acquire))
     link.hold("requests")
     with pytest.raises(leaderlib.Unavailable):
         coordinator.elector("job").try_acquire()
@@ -132,10 +132,3 @@ def test_a_passing_garbage_answer_ends_no_election(connect, link):
     leader.stop()
     until(lambda: standby.is_leader)
     standby.stop()
-
-
-def _patiently(call):
-    try:
-        return call()
-    except leaderlib.Unavailable:
-        return None
