@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-import tenacity  # not on demand: a child that is forked during an import inherits its lock
-
 from leaderlib.clock import now
 from leaderlib.core.drivers import Driver, Flag
 from leaderlib.errors import Unavailable
@@ -30,6 +28,7 @@ async def retry(
     longest_backoff: float = 0.5,
 ) -> T:
     """Repeat an attempt that has just ended in `failure`. Raises the last failure at `until`, or Stopped."""
+    import tenacity  # here, because it would double the time to import leaderlib
 
     async def back_off(seconds: float) -> None:
         if await driver.sleep(min(seconds, until - now()), *stop):

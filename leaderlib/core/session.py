@@ -80,6 +80,9 @@ class Session:
         self._alarm = 0
 
     def start(self) -> None:
+        # Now, and not in the thread's first retry: a child that is forked during an import inherits its lock.
+        import tenacity  # noqa: F401
+
         self._watch_deadline()
         threading.Thread(target=self._keep, name="leaderlib-session", daemon=True).start()
 

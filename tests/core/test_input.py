@@ -115,7 +115,7 @@ def test_errors_can_be_pickled():
 def test_importing_loads_no_client_and_a_missing_one_names_its_extra():
     code = """if True:
         import sys, leaderlib
-        print(*{"asyncio", "kazoo", "psycopg", "redis", "rich", "sqlite3", "ssl"} & sys.modules.keys())
+        print(*{"asyncio", "kazoo", "psycopg", "redis", "rich", "sqlite3", "ssl", "tenacity"} & sys.modules.keys())
         sys.modules["kazoo"] = None
         leaderlib.connect("zk://localhost")
     """
