@@ -80,8 +80,11 @@ class Register:
         self._highest_token = max(self._highest_token, token, 1)
         if self._restart_guard and generation != self._generation:
             # A lease that it has forgotten may be as long as any on record, in the last generation or in an old copy.
-            waits = [self._restart_guard, self._longest_lease, int(self.guard) / 1000 * self.is_guarded]
-            waits += [int(longest) / 1000] * (int(age) / 1000 < self._restart_guard)
+            waits = [self._restart_guard, self._longest_lease]
+            if self.is_guarded:  # the wait for an earlier loss was not over
+                waits.append(int(self.guard) / 1000)
+            if int(age) / 1000 < self._restart_guard:  # the sessions on record may be from before the loss
+                waits.append(int(longest) / 1000)
             self.guard = str(math.ceil(max(waits) * 1000))
         self._generation, self._age, self._longest_lease = generation, int(age) / 1000, int(longest) / 1000
         self._sees_restarts = bool(history)
