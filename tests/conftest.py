@@ -5,7 +5,9 @@ import gc
 import os
 import resource
 import signal
+import sys
 import uuid
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -137,3 +139,20 @@ def patient_queue(monkeypatch):
 def fake():
     with FakeService() as service:
         yield service
+
+
+@pytest.fixture(scope="module")
+def redis_url():
+    with service_class("redis")() as redis:
+        yield redis.address
+
+
+@pytest.fixture
+def as_a_user(tmp_path, monkeypatch, redis_url):
+    """The folder and the variables that the examples in the docs expect."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LEADERLIB_URL", f"sqlite:///{tmp_path}/service.db")
+    monkeypatch.setenv("REDIS_URL", redis_url)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    Path("settle.sh").write_text('#!/bin/sh\necho "$LEADERLIB_SLOT" >> slots\n')
+    Path("settle.sh").chmod(0o755)

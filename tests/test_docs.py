@@ -12,11 +12,10 @@ import pytest
 
 import leaderlib
 from tests.children import Child
-from tests.servers import service_class
 from tests.servers.base import ROOT
 from tests.waiting import until
 
-pytestmark = pytest.mark.xdist_group("docs")
+pytestmark = [pytest.mark.xdist_group("docs"), pytest.mark.usefixtures("as_a_user")]
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
@@ -29,22 +28,6 @@ def blocks(kind, pages=PAGES):
 def recipe(kind):
     (code,) = blocks(kind, [ROOT / "docs/scheduling.md"]).values()
     return code
-
-
-@pytest.fixture(scope="module")
-def redis_url():
-    with service_class("redis")() as redis:
-        yield redis.address
-
-
-@pytest.fixture(autouse=True)
-def _as_a_user(tmp_path, monkeypatch, redis_url):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("LEADERLIB_URL", f"sqlite:///{tmp_path}/service.db")
-    monkeypatch.setenv("REDIS_URL", redis_url)
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    Path("settle.sh").write_text('#!/bin/sh\necho "$LEADERLIB_SLOT" >> slots\n')
-    Path("settle.sh").chmod(0o755)
 
 
 def lines(name):

@@ -13,29 +13,12 @@ import pytest
 
 from tests.children import Child
 from tests.servers.base import free_port
-from tests.servers.redis import Redis
 from tests.upgrade.releases import RELEASES
 from tests.waiting import until
 
-pytestmark = pytest.mark.xdist_group("upgrade-examples")
+pytestmark = [pytest.mark.xdist_group("upgrade-examples"), pytest.mark.usefixtures("as_a_user")]
 
 SCHEDULING = "docs/scheduling.md"
-
-
-@pytest.fixture(scope="module")
-def redis_url():
-    with Redis() as redis:
-        yield redis.address
-
-
-@pytest.fixture(autouse=True)
-def _as_a_user(tmp_path, monkeypatch, redis_url):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("LEADERLIB_URL", f"sqlite:///{tmp_path}/service.db")
-    monkeypatch.setenv("REDIS_URL", redis_url)
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    Path("settle.sh").write_text('#!/bin/sh\necho "$LEADERLIB_SLOT" >> slots\n')
-    Path("settle.sh").chmod(0o755)
 
 
 @pytest.fixture
