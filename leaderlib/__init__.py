@@ -9,15 +9,15 @@ from leaderlib.contract import Backend
 from leaderlib.coordinator import Coordinator, connect, singleton
 from leaderlib.core.block import current_lease
 from leaderlib.core.lease import Lease
-from leaderlib.elector import Elector
 from leaderlib.errors import Busy, ConfigError, Deadlock, JobFailed, LeaderlibError, LeaseLost, StaleToken, Unavailable
 from leaderlib.events import Event
-from leaderlib.group import Group
-from leaderlib.jobs.history import Run, current_run
-from leaderlib.lock import Lock
-from leaderlib.partitions import Assignment, Partition, Partitions
+from leaderlib.recipes.elector import Elector
+from leaderlib.recipes.group import Group
+from leaderlib.recipes.jobs.history import Run, current_run
+from leaderlib.recipes.lock import Lock
+from leaderlib.recipes.partitions import Assignment, Partition, Partitions
+from leaderlib.recipes.singleton import SKIPPED, Skipped
 from leaderlib.records import Holder
-from leaderlib.singletons import SKIPPED, Skipped
 
 __version__ = "0.2.0"
 

@@ -15,22 +15,22 @@ from leaderlib.checks import check_flag
 from leaderlib.contract import Backend
 from leaderlib.core.drivers import THREAD, run
 from leaderlib.core.engine import Engine
-from leaderlib.core.eviction import evict
 from leaderlib.core.lease import patience
 from leaderlib.durations import Duration, seconds
-from leaderlib.elector import Elector
 from leaderlib.errors import ConfigError
 from leaderlib.events import Event
-from leaderlib.group import Group
-from leaderlib.jobs.decorator import JobDecorator, decorator
-from leaderlib.jobs.retries import DEFAULT_ATTEMPTS, DEFAULT_DELAY, Retries
-from leaderlib.jobs.runner import Schedule
-from leaderlib.jobs.slots import Slots
-from leaderlib.lock import Lock, LockAll, key_of, terms_of
-from leaderlib.partitions import Follow, Partitions
+from leaderlib.recipes.elector import Elector
+from leaderlib.recipes.eviction import evict
+from leaderlib.recipes.group import Group
+from leaderlib.recipes.jobs.decorator import JobDecorator, decorator
+from leaderlib.recipes.jobs.retries import DEFAULT_ATTEMPTS, DEFAULT_DELAY, Retries
+from leaderlib.recipes.jobs.runner import Schedule
+from leaderlib.recipes.jobs.slots import Slots
+from leaderlib.recipes.lock import Lock, LockAll, key_of, terms_of
+from leaderlib.recipes.partitions import Follow, Partitions
+from leaderlib.recipes.singleton import Singleton
 from leaderlib.records import Holder
 from leaderlib.schemes import backend_for
-from leaderlib.singletons import Singleton
 from leaderlib.url import Url
 
 Hook = TypeVar("Hook", bound=Callable[[Event], object])

@@ -6,8 +6,8 @@ from argparse import Namespace
 from leaderlib.cli.arguments import connect
 from leaderlib.core.drivers import THREAD, run
 from leaderlib.core.lease import patience
-from leaderlib.jobs.history import BadHistory, last_run, reset
-from leaderlib.lock import key_of
+from leaderlib.recipes.jobs.history import BadHistory, last_run, reset
+from leaderlib.recipes.lock import key_of
 
 
 def main(options: Namespace) -> int:

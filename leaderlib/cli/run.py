@@ -13,20 +13,20 @@ from leaderlib.cli.wrapper import Wrapper
 from leaderlib.clock import now
 from leaderlib.contract import Refused
 from leaderlib.core.acquisition import Terms
-from leaderlib.core.campaign import Campaign
 from leaderlib.core.drivers import FOREVER, THREAD, run
 from leaderlib.core.engine import Engine
 from leaderlib.core.hold import Hold
 from leaderlib.core.lease import patience
 from leaderlib.core.retry import Stopped
 from leaderlib.errors import ConfigError, LeaseLost, Unavailable
-from leaderlib.jobs.attempt import Attempt
-from leaderlib.jobs.call import Call
-from leaderlib.jobs.retries import DEFAULT_ATTEMPTS, DEFAULT_DELAY, Retries
-from leaderlib.jobs.runner import Failure, Schedule
-from leaderlib.jobs.server import Server
-from leaderlib.jobs.slots import Slots
-from leaderlib.lock import key_of, under_lock
+from leaderlib.recipes.campaign import Campaign
+from leaderlib.recipes.jobs.attempt import Attempt
+from leaderlib.recipes.jobs.call import Call
+from leaderlib.recipes.jobs.retries import DEFAULT_ATTEMPTS, DEFAULT_DELAY, Retries
+from leaderlib.recipes.jobs.runner import Failure, Schedule
+from leaderlib.recipes.jobs.server import Server
+from leaderlib.recipes.jobs.slots import Slots
+from leaderlib.recipes.lock import key_of, under_lock
 
 
 class CommandFailed(Failure):

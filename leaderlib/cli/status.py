@@ -11,8 +11,8 @@ from leaderlib.cli.exits import complain, printable
 from leaderlib.cli.tables import show
 from leaderlib.core.drivers import THREAD, run
 from leaderlib.core.engine import Engine
-from leaderlib.jobs import history
-from leaderlib.partitions import assignment
+from leaderlib.recipes.jobs import history
+from leaderlib.recipes.partitions import assignment
 from leaderlib.records import alive, encode, holder_of, name_of
 
 Report = dict[str, list[dict[str, Any]]]

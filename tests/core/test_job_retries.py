@@ -168,8 +168,8 @@ def test_a_server_takes_over_the_last_attempt_from_one_that_is_stopped(fleet, cl
 @pytest.mark.parametrize("attempts", [2, 3, 10, 5000])
 @pytest.mark.parametrize("period", [1, 60, 86_400])
 def test_delays_double_and_all_attempts_fit_before_the_next_slot(attempts, period):
-    from leaderlib.jobs.history import Entry
-    from leaderlib.jobs.retries import Retries
+    from leaderlib.recipes.jobs.history import Entry
+    from leaderlib.recipes.jobs.retries import Retries
 
     retries, delays, left = Retries(attempts, "10s"), [], period
     for attempt in range(1, attempts):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from leaderlib import ConfigError, Unavailable, contract
-from leaderlib.partitions.planner import Placement, plan
+from leaderlib.recipes.partitions.planner import Placement, plan
 from tests.waiting import until
 
 

@@ -4,8 +4,8 @@ import threading
 import pytest
 
 import leaderlib
-from leaderlib.partitions import assignment
-from leaderlib.partitions.planner import Placement
+from leaderlib.recipes.partitions import assignment
+from leaderlib.recipes.partitions.planner import Placement
 from tests.waiting import until
 
 

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from leaderlib.core.deadline import Deadline
-from leaderlib.jobs.slots import Slots
-from leaderlib.partitions import assignment
-from leaderlib.partitions.layout import MAX_COPIES
-from leaderlib.partitions.planner import Placement, plan
+from leaderlib.recipes.jobs.slots import Slots
+from leaderlib.recipes.partitions import assignment
+from leaderlib.recipes.partitions.layout import MAX_COPIES
+from leaderlib.recipes.partitions.planner import Placement, plan
 from leaderlib.records import encode, name_of
 
 fractions = st.floats(0, 1)

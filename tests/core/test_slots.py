@@ -81,7 +81,7 @@ def test_a_time_of_day_comes_once_and_a_wildcard_follows_the_clock(slots_run, zo
 )
 @pytest.mark.parametrize("kind", [ZoneInfo, pytz.timezone])
 def test_slots_are_those_that_someone_watching_the_clock_would_find(kind, zone, change):
-    from leaderlib.jobs.slots import Slots
+    from leaderlib.recipes.jobs.slots import Slots
 
     step = HOUR / 4
     instants = [datetime.fromisoformat(change) + number * step for number in range(-120, 120)]

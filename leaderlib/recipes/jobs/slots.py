@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta, tzinfo
 from datetime import timezone as fixed_zone
 
 from leaderlib.durations import Duration, seconds
-from leaderlib.jobs.cron import Cron
+from leaderlib.recipes.jobs.cron import Cron
 
 EARLY = timedelta(seconds=30)
 """How far the clocks of a fleet may differ without a slot being repeated or skipped."""

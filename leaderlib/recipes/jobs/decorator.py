@@ -9,19 +9,19 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from leaderlib.checks import check_call, check_flag, finished, is_async
 from leaderlib.clock import now
-from leaderlib.core.campaign import Campaign
 from leaderlib.core.drivers import FOREVER, THREAD, Driver, Flag, run
 from leaderlib.core.engine import Engine
-from leaderlib.decorators import check_order
 from leaderlib.errors import Busy
-from leaderlib.jobs import history
-from leaderlib.jobs.attempt import Attempt, Body
-from leaderlib.jobs.call import Call
-from leaderlib.jobs.history import Run
-from leaderlib.jobs.runner import Schedule
-from leaderlib.jobs.server import Server
-from leaderlib.lock import key_of
-from leaderlib.singletons import Skipped, may_skip, skip
+from leaderlib.recipes.campaign import Campaign
+from leaderlib.recipes.decorators import check_order
+from leaderlib.recipes.jobs import history
+from leaderlib.recipes.jobs.attempt import Attempt, Body
+from leaderlib.recipes.jobs.call import Call
+from leaderlib.recipes.jobs.history import Run
+from leaderlib.recipes.jobs.runner import Schedule
+from leaderlib.recipes.jobs.server import Server
+from leaderlib.recipes.lock import key_of
+from leaderlib.recipes.singleton import Skipped, may_skip, skip
 
 P = ParamSpec("P")
 R = TypeVar("R")

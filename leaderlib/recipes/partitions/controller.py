@@ -10,12 +10,12 @@ from leaderlib import records
 from leaderlib.contract import Record
 from leaderlib.core.drivers import FOREVER
 from leaderlib.core.hold import Hold
-from leaderlib.core.observer import watching
 from leaderlib.core.retry import Stopped
-from leaderlib.partitions import assignment, reports
-from leaderlib.partitions.assignment import Assignment
-from leaderlib.partitions.layout import Layout
-from leaderlib.partitions.planner import plan
+from leaderlib.recipes.observer import watching
+from leaderlib.recipes.partitions import assignment, reports
+from leaderlib.recipes.partitions.assignment import Assignment
+from leaderlib.recipes.partitions.layout import Layout
+from leaderlib.recipes.partitions.planner import plan
 
 
 async def control(layout: Layout, hold: Hold, last_seen: Callable[[], Assignment]) -> None:

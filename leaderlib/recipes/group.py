@@ -8,11 +8,11 @@ from typing import Self
 
 from leaderlib import forks, records
 from leaderlib.contract import Record
-from leaderlib.core.campaign import Campaign
 from leaderlib.core.drivers import FOREVER, THREAD, Driver, Flag, run
 from leaderlib.core.engine import Engine
 from leaderlib.core.hold import Hold
-from leaderlib.core.observer import Observer
+from leaderlib.recipes.campaign import Campaign
+from leaderlib.recipes.observer import Observer
 from leaderlib.records import Holder, holder_of
 
 

@@ -8,10 +8,10 @@ from typing import TypeVar
 from leaderlib.clock import now
 from leaderlib.core.acquisition import Terms
 from leaderlib.errors import Busy, JobFailed
-from leaderlib.jobs import history
-from leaderlib.jobs.runner import Runner
-from leaderlib.jobs.slots import wall_clock
-from leaderlib.singletons import SKIPPED, Skipped
+from leaderlib.recipes.jobs import history
+from leaderlib.recipes.jobs.runner import Runner
+from leaderlib.recipes.jobs.slots import wall_clock
+from leaderlib.recipes.singleton import SKIPPED, Skipped
 
 R = TypeVar("R")
 

@@ -9,14 +9,14 @@ from typing import Any
 from leaderlib import forks
 from leaderlib.checks import check_call, is_async
 from leaderlib.contract import Refused
-from leaderlib.core.campaign import Campaign
 from leaderlib.core.drivers import THREAD, Driver, run
 from leaderlib.core.engine import Engine
 from leaderlib.core.lease import Lease
 from leaderlib.errors import Unavailable
-from leaderlib.partitions.assignment import Assignment, parse
-from leaderlib.partitions.layout import Layout
-from leaderlib.partitions.partition import Partition
+from leaderlib.recipes.campaign import Campaign
+from leaderlib.recipes.partitions.assignment import Assignment, parse
+from leaderlib.recipes.partitions.layout import Layout
+from leaderlib.recipes.partitions.partition import Partition
 
 __all__ = ["Assignment", "Follow", "Lead", "Partition", "Partitions"]
 
@@ -93,7 +93,7 @@ class Partitions:
         return parse(await engine.ask(driver, engine.backend.load, self._layout.key("controller"), until=until))
 
     def _begin(self, lead: Lead) -> Coroutine[Any, Any, None]:
-        from leaderlib.partitions.member import Member
+        from leaderlib.recipes.partitions.member import Member
 
         is_async(lead)
         check_call(lead, "partition", "lease")

@@ -13,13 +13,13 @@ from leaderlib.core.hold import Hold
 from leaderlib.core.retry import Stopped
 from leaderlib.errors import LeaseLost
 from leaderlib.events import log
-from leaderlib.jobs import history
-from leaderlib.jobs.attempt import Attempt, Body
-from leaderlib.jobs.history import BadHistory, Entry, Run
-from leaderlib.jobs.retries import Retries
-from leaderlib.jobs.slots import Slots, wall_clock
-from leaderlib.lock import key_of, under_lock
-from leaderlib.singletons import SKIPPED, Skipped
+from leaderlib.recipes.jobs import history
+from leaderlib.recipes.jobs.attempt import Attempt, Body
+from leaderlib.recipes.jobs.history import BadHistory, Entry, Run
+from leaderlib.recipes.jobs.retries import Retries
+from leaderlib.recipes.jobs.slots import Slots, wall_clock
+from leaderlib.recipes.lock import key_of, under_lock
+from leaderlib.recipes.singleton import SKIPPED, Skipped
 
 R = TypeVar("R")
 
@@ -167,7 +167,7 @@ class Runner(Generic[R]):
 
     def _absorb(self, attempt: Attempt, error: BaseException) -> bool:
         """Log what the job raised, unless it must go on up."""
-        from leaderlib.jobs.endings import is_failure
+        from leaderlib.recipes.jobs.endings import is_failure
 
         entry = attempt.entry
         if not is_failure(error) or (isinstance(error, LeaseLost) and attempt.hold.lost):

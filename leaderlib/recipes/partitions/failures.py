@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 
 from leaderlib.clock import now
-from leaderlib.partitions.planner import FAILURES_TO_MOVE
+from leaderlib.recipes.partitions.planner import FAILURES_TO_MOVE
 
 SHORTEST_WAIT = 5.0
 LONGEST_WAIT = 600.0

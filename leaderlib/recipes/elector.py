@@ -12,18 +12,18 @@ from leaderlib.clock import now
 from leaderlib.contract import Record
 from leaderlib.core.acquisition import Terms, acquire
 from leaderlib.core.block import Block, entered
-from leaderlib.core.campaign import Campaign
 from leaderlib.core.drivers import FOREVER, THREAD, Driver, Flag, run
 from leaderlib.core.engine import Engine
-from leaderlib.core.health import Health
 from leaderlib.core.hold import Hold
 from leaderlib.core.lease import Lease, patience
-from leaderlib.core.observer import Observer
 from leaderlib.core.queue import MAX_PRIORITY
 from leaderlib.core.retry import Stopped
 from leaderlib.durations import Duration
 from leaderlib.errors import Busy, LeaseLost
 from leaderlib.events import call_quietly, log
+from leaderlib.recipes.campaign import Campaign
+from leaderlib.recipes.health import Health
+from leaderlib.recipes.observer import Observer
 from leaderlib.records import Holder, holder_of
 
 T = TypeVar("T")

@@ -9,15 +9,15 @@ from collections.abc import Callable, Coroutine
 from types import FunctionType
 from typing import Any, Final, ParamSpec, Protocol, TypeVar, overload
 
-from leaderlib import templates
 from leaderlib.checks import check_flag, finished, is_async
 from leaderlib.clock import now
 from leaderlib.core.engine import Engine
-from leaderlib.decorators import caller, check_order, is_being_defined
 from leaderlib.durations import Duration
 from leaderlib.errors import Busy
 from leaderlib.events import Event, log
-from leaderlib.lock import Lock, key_of, terms_of
+from leaderlib.recipes import templates
+from leaderlib.recipes.decorators import caller, check_order, is_being_defined
+from leaderlib.recipes.lock import Lock, key_of, terms_of
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -10,7 +10,7 @@ from leaderlib.core.lease import patience
 from leaderlib.durations import Duration
 
 if TYPE_CHECKING:
-    from leaderlib.partitions.member import Member
+    from leaderlib.recipes.partitions.member import Member
 
 
 class Partition:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from leaderlib import records
-from leaderlib.partitions.planner import Placement
+from leaderlib.recipes.partitions.planner import Placement
 
 
 class Assignment:

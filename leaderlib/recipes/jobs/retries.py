@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from leaderlib.checks import check_count
 from leaderlib.durations import Duration, seconds
-from leaderlib.jobs.history import Entry
+from leaderlib.recipes.jobs.history import Entry
 
 DEFAULT_ATTEMPTS = 3
 DEFAULT_DELAY = 10

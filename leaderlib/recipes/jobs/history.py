@@ -14,7 +14,7 @@ from leaderlib.core.drivers import Driver, Flag
 from leaderlib.core.engine import Engine
 from leaderlib.core.hold import Hold
 from leaderlib.errors import ConfigError
-from leaderlib.lock import under_lock
+from leaderlib.recipes.lock import under_lock
 
 
 class Run(NamedTuple):

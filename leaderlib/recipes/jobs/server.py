@@ -7,17 +7,17 @@ from typing import Any
 
 from leaderlib.clock import now
 from leaderlib.core.acquisition import Terms
-from leaderlib.core.campaign import Campaign
 from leaderlib.core.drivers import FOREVER, Driver
 from leaderlib.core.queue import sibling
 from leaderlib.errors import LeaseLost, Unavailable
 from leaderlib.events import Event, log
-from leaderlib.group import enrol
-from leaderlib.jobs import history
-from leaderlib.jobs.attempt import Body
-from leaderlib.jobs.history import BadHistory
-from leaderlib.jobs.runner import Runner, Schedule
-from leaderlib.jobs.slots import EARLY, wall_clock
+from leaderlib.recipes.campaign import Campaign
+from leaderlib.recipes.group import enrol
+from leaderlib.recipes.jobs import history
+from leaderlib.recipes.jobs.attempt import Body
+from leaderlib.recipes.jobs.history import BadHistory
+from leaderlib.recipes.jobs.runner import Runner, Schedule
+from leaderlib.recipes.jobs.slots import EARLY, wall_clock
 
 REMIND_AFTER = 60.0
 """How often a fault that lasts is logged."""

@@ -6,8 +6,8 @@ from leaderlib import records
 from leaderlib.checks import check_count
 from leaderlib.contract import Record
 from leaderlib.errors import ConfigError
-from leaderlib.partitions.assignment import Assignment
-from leaderlib.partitions.planner import Placement
+from leaderlib.recipes.partitions.assignment import Assignment
+from leaderlib.recipes.partitions.planner import Placement
 
 MAX_COPIES = 10_000
 """Of `count` times `replicas`: as many as the stored assignment has room for."""

@@ -15,20 +15,20 @@ import tenacity
 from leaderlib.checks import finished, is_async
 from leaderlib.core.acquisition import Terms, acquire
 from leaderlib.core.block import Block
-from leaderlib.core.campaign import Campaign
 from leaderlib.core.drivers import FOREVER
 from leaderlib.core.lease import Lease
-from leaderlib.core.observer import watching
 from leaderlib.core.retry import Stopped
-from leaderlib.elector import Elector
 from leaderlib.errors import LeaseLost
 from leaderlib.events import log
-from leaderlib.group import Membership
-from leaderlib.partitions import assignment
-from leaderlib.partitions.controller import control
-from leaderlib.partitions.failures import Failures
-from leaderlib.partitions.layout import Layout
-from leaderlib.partitions.partition import Partition
+from leaderlib.recipes.campaign import Campaign
+from leaderlib.recipes.elector import Elector
+from leaderlib.recipes.group import Membership
+from leaderlib.recipes.observer import watching
+from leaderlib.recipes.partitions import assignment
+from leaderlib.recipes.partitions.controller import control
+from leaderlib.recipes.partitions.failures import Failures
+from leaderlib.recipes.partitions.layout import Layout
+from leaderlib.recipes.partitions.partition import Partition
 
 LEADING = -1
 """A role is this, or the term in which the partition is followed."""

@@ -13,9 +13,9 @@ from leaderlib.core.drivers import FOREVER, THREAD, Driver, run
 from leaderlib.core.hold import Hold
 from leaderlib.errors import LeaseLost, Unavailable
 from leaderlib.events import log
-from leaderlib.jobs import history
-from leaderlib.jobs.history import Entry
-from leaderlib.jobs.slots import wall_clock
+from leaderlib.recipes.jobs import history
+from leaderlib.recipes.jobs.history import Entry
+from leaderlib.recipes.jobs.slots import wall_clock
 
 R = TypeVar("R")
 Body = Callable[["Attempt"], Awaitable[R]]
@@ -55,7 +55,7 @@ class Attempt:
         return result
 
     async def _end_with(self, error: BaseException) -> None:
-        from leaderlib.jobs import endings
+        from leaderlib.recipes.jobs import endings
 
         cut_short = endings.is_shutdown(error, self.hold.task)
         self.error = None if cut_short else error
