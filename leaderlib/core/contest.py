@@ -48,11 +48,11 @@ class Contest:
         """When an outage is given up on."""
         if self.terms.tireless:
             return FOREVER
-        if self._waiting and now() < (end := self.hold.started_at + self.terms.timeout):
-            return end
-        if self._waiting and self.terms.timeout:
-            return now()
-        return max(self.hold.started_at, self._delayed_until) + self.engine.connect_timeout
+        patience = self.engine.connect_timeout
+        end = max(self.hold.started_at, self._delayed_until) + patience
+        if self._waiting:  # however little of the timeout is left, one failed request is no outage
+            end = max(end, self.hold.started_at + self.terms.timeout, now() + min(patience, 0.25))
+        return end
 
     async def ask(self, request: Callable[..., T], *arguments: object) -> T:
         return await self.engine.ask(self.driver, request, *arguments, until=self.until, stop=self.hold)
