@@ -15,7 +15,7 @@ from typing import Any
 
 from leaderlib.clock import now
 
-from ..transport.sightings import Sightings
+from ..transport.observations import Observations
 from .api import ConsulApi
 from .kv import beside, decode, encode, operation
 
@@ -29,20 +29,20 @@ class Markers:
 
     def __init__(self, api: ConsulApi) -> None:
         self._api = api
-        self._sightings = Sightings()
+        self._observations = Observations()
         self._ended: set[str] = set()
         self._sweep_at = 0.0
 
     def lapses_in(self, marker: Any, deadline: float) -> float:
-        """For a marker that was seen without its claim. Once its session has ended, one sighting serves for all."""
+        """For a marker that was seen without its claim. Once its session has ended, one observation serves for all."""
         session, ttl = _owner(marker)
         if session not in self._ended:
             if not session or self._api.has_session(session, deadline):
-                return self._sightings.lapses_in(marker["Key"], ttl, marker["ModifyIndex"])
+                return self._observations.lapses_in(marker["Key"], ttl, marker["ModifyIndex"])
             if len(self._ended) > _REMEMBERED_SESSIONS:
                 self._ended.clear()
             self._ended.add(session)
-        return self._sightings.lapses_in(session, ttl)
+        return self._observations.lapses_in(session, ttl)
 
     def wait_for(self, marker: Any, deadline: float) -> float:
         """Like `lapses_in`. It leaves what remains on the marker, so that callers who each give up early add up."""

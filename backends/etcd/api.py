@@ -12,7 +12,7 @@ from leaderlib.url import Endpoint, Url
 
 from ..transport.http import HttpClient, header, tls_from
 from ..transport.http_connection import Reply, parse_object
-from ..transport.turns import Turns
+from ..transport.limit import ConcurrencyLimit
 from .kv import transaction
 
 # Without this, a member that is cut off from its leader keeps renewals and watches open, and silent.
@@ -45,7 +45,7 @@ class EtcdApi:
 
     def forked(self) -> None:
         self.http.forked()
-        self._logging_in = Turns(1, self.http.name)
+        self._logging_in = ConcurrencyLimit(1, self.http.name)
 
     def call(self, path: str, request: object, deadline: float, *, urgent: bool = False) -> Any:
         return self.post(path, json.dumps(request), deadline, urgent=urgent)

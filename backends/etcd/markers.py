@@ -11,7 +11,7 @@ from typing import Any
 
 from leaderlib.contract import Claim, NotYet
 
-from ..transport.sightings import Sightings
+from ..transport.observations import Observations
 from .api import EtcdApi
 from .kv import DELETE, PUT, UNCHANGED, decode, encode
 from .leases import Lease
@@ -22,7 +22,7 @@ _MARKER = '{"id":"%s","v":1,"ttl":%d}'
 class Markers:
     def __init__(self, api: EtcdApi) -> None:
         self._api = api
-        self._sightings = Sightings()
+        self._observations = Observations()
 
     def key(self, claim: Claim) -> str:
         return encode(f"/{self._api.namespace}/{claim.key}/marker")
@@ -35,6 +35,6 @@ class Markers:
         """For a marker without its claim. Raises NotYet until it goes, or a live session has kept it for its TTL."""
         ttl = re.search(r'"ttl":(\d+)', decode(marker.get("value", "")))
         key, revision = marker["key"], int(marker["mod_revision"])
-        if self._sightings.lapses_in(key, int(ttl[1]) if ttl else usual_ttl, revision) > 0:
+        if self._observations.lapses_in(key, int(ttl[1]) if ttl else usual_ttl, revision) > 0:
             raise NotYet("the last holder's etcd lease ended without a release, so its TTL must pass", 0.1)
         self._api.transact([(UNCHANGED % (key, revision), DELETE % key)], deadline)

@@ -22,7 +22,7 @@ from leaderlib.contract import Backend, Claim, Finding, Grant, NotYet, Record, c
 from leaderlib.errors import ConfigError
 from leaderlib.url import Url
 
-from ..transport.sightings import Sightings
+from ..transport.observations import Observations
 from ..transport.streams import Stream, Streams
 from .api import VERBS, LeaseApi
 from .credentials import Credentials
@@ -142,12 +142,12 @@ class KubernetesBackend(Backend):
     def forked(self) -> None:
         self._api.forked()
         self._streams = Streams(self._follow)
-        self._sightings = Sightings()
+        self._observations = Observations()
         self._written = {}
 
     def _lapses_in(self, lease: Lease) -> float:
         """Having seen a Lease unchanged for its duration is the only ground for taking it over."""
-        return self._sightings.lapses_in(lease.name, lease.duration, lease.version)
+        return self._observations.lapses_in(lease.name, lease.duration, lease.version)
 
     def _standing(self, lease: Lease, deadline: float) -> Record | None:
         """The record, unless it has lapsed. Then it is cleared away."""
@@ -197,7 +197,7 @@ class KubernetesBackend(Backend):
     def _vacate(self, lease: Lease, deadline: float) -> object:
         """Deletes the Lease, unless it must stay for its value."""
         metadata = lease.raw["metadata"]
-        self._sightings.forget(lease.name)
+        self._observations.forget(lease.name)
         if VALUE not in lease.notes:
             unchanged = {"preconditions": {"uid": metadata["uid"], "resourceVersion": metadata["resourceVersion"]}}
             return self._api.call("DELETE", f"/{lease.name}", deadline, unchanged)
@@ -238,7 +238,7 @@ class KubernetesBackend(Backend):
             lease = Lease.parse(raw)
             notes, before = lease.notes, known.pop(lease.name, None)
             if change == "DELETED":
-                self._sightings.forget(lease.name)
+                self._observations.forget(lease.name)
             else:
                 self._lapses_in(lease)  # dates each renewal, so that the last one starts the countdown
                 known[lease.name] = hash((notes.get(CLAIM), notes.get(VALUE)))

@@ -103,7 +103,7 @@ class PostgreSQLBackend(Backend):
         if not generation or generation.wait_left or generation.id != generation_of(claim.session):
             generation = self._check_generation(claim.session, deadline)
         waiting = bool(generation.wait_left) and not claim.shared
-        fields = self._place(claim) | {
+        fields = self._row_key(claim) | {
             "namespace": self.namespace,
             "key": claim.key,
             "data": claim.data,
@@ -126,7 +126,7 @@ class PostgreSQLBackend(Backend):
         return holder
 
     def release(self, claim: Claim, deadline: float) -> None:
-        self._database.write(statements.RELEASE, self._place(claim), deadline)
+        self._database.write(statements.RELEASE, self._row_key(claim), deadline)
 
     def read(self, key: str, deadline: float) -> list[Record]:
         rows = self._database.read(statements.READ, {"hash": self._hash(key)}, deadline)
@@ -181,7 +181,7 @@ class PostgreSQLBackend(Backend):
     def _hash(self, key: str) -> str:
         return hashlib.sha256(f"{self.namespace}/{key}".encode()).hexdigest()[:40]
 
-    def _place(self, claim: Claim) -> dict[str, object]:
+    def _row_key(self, claim: Claim) -> dict[str, object]:
         return {"hash": self._hash(claim.key), "seat": claim.id if claim.shared else "", "id": claim.id}
 
     def _write_as(

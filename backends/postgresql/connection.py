@@ -80,7 +80,7 @@ class Connection:
 
     @property
     def hung_up(self) -> bool:
-        """An idle connection has something to read only when the server has said goodbye."""
+        """An idle connection has something to read only when the server has closed it."""
         return self._ready(select.POLLIN, 0)
 
     def close(self) -> None:

@@ -14,9 +14,9 @@ from leaderlib.contract import Refused, RefusedForNow
 from leaderlib.errors import ConfigError, Unavailable
 from leaderlib.url import Endpoint, Url
 
+from ..transport.limit import ConcurrencyLimit
 from ..transport.rotation import Rotation
 from ..transport.sockets import resolve
-from ..transport.turns import Turns
 from .connection import Connection, Row
 
 _SIZE = 4
@@ -64,10 +64,10 @@ class Pool:
         self.forked()
 
     def run(self, script: str, deadline: float, *, urgent: bool = False, **parameters: object) -> list[list[Row]]:
-        """An `urgent` call does not wait its turn."""
+        """An `urgent` call never waits for a free connection."""
         if urgent:
             return self._run(script, deadline, parameters)
-        return self._turns.run(deadline, self._run, script, deadline, parameters)
+        return self._limit.run(deadline, self._run, script, deadline, parameters)
 
     def run_on(self, connection: Connection, script: str, deadline: float, **parameters: object) -> list[list[Row]]:
         """Closes the connection on any failure, since it may be inside a transaction or a reply."""
@@ -123,7 +123,7 @@ class Pool:
         while self._open:
             self._open.pop().forget()
         self._idle = []
-        self._turns = Turns(_SIZE, self._rotation.name)
+        self._limit = ConcurrencyLimit(_SIZE, self._rotation.name)
 
     def _run(self, script: str, deadline: float, parameters: dict[str, object]) -> list[list[Row]]:
         idle = self._idle
@@ -135,14 +135,14 @@ class Pool:
         return rows
 
     def _dial(self, endpoint: Endpoint, deadline: float) -> Connection:
-        place = {"host": endpoint.host, "port": str(endpoint.port)}
+        address = {"host": endpoint.host, "port": str(endpoint.port)}
         is_one_name = not re.search("^[/@]|,|:", endpoint.host)
         if is_one_name and "hostaddr" not in self._settings and "PGHOSTADDR" not in os.environ:
             # libpq would look it up with no deadline.
             addresses = [address[0] for *_, address in resolve(endpoint, deadline)]
-            place |= {"host": ",".join(endpoint.host for _ in addresses), "hostaddr": ",".join(addresses)}
+            address |= {"host": ",".join(endpoint.host for _ in addresses), "hostaddr": ",".join(addresses)}
         try:
-            return Connection(endpoint, make_conninfo("", **self._settings, **place), deadline)
+            return Connection(endpoint, make_conninfo("", **self._settings, **address), deadline)
         except psycopg.Error as error:
             reason = _reason(error)
             for symptom, cure in _CURES.items():

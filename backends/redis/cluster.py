@@ -10,8 +10,8 @@ from redis.crc import key_slot
 from leaderlib.errors import ConfigError, Unavailable
 from leaderlib.url import Endpoint, Url
 
-from .discovery import Discovery, Guides, chosen_replicas
-from .link import Server, login, uses_tls
+from .connection import Server, login, uses_tls
+from .discovery import Discovery, DiscoveryServers, chosen_replicas
 from .primary import PrimaryBackend
 from .safeguards import OPTIONS, Safeguards
 
@@ -25,7 +25,7 @@ class _Node(NamedTuple):
     """As a majority of the primaries agree."""
 
     @classmethod
-    def parse(cls, line: str, guide: Endpoint) -> Self:
+    def parse(cls, line: str, source: Endpoint) -> Self:
         """From a line of CLUSTER NODES, which unlike CLUSTER SLOTS lists the replicas that have failed."""
         node, address, flags, follows, _, _, _, _, *slots = line.split()
         address, hostname, *_ = f"{address},".split(",")
@@ -33,7 +33,7 @@ class _Node(NamedTuple):
         bounds = [text.split("-") for text in slots if not text.startswith("[")]  # a bracket marks a move
         ranges = [range(int(each[0]), int(each[-1]) + 1) for each in bounds]
         return cls(
-            node, Endpoint(hostname or host or guide.host, int(port)), follows, ranges, "fail" in flags.split(",")
+            node, Endpoint(hostname or host or source.host, int(port)), follows, ranges, "fail" in flags.split(",")
         )
 
 
@@ -49,31 +49,31 @@ class _Nodes(Discovery):
         self._server_at = partial(Server.at, url=url, login=login(url.username, url.password))
         self._seeds = url.endpoints(6379)
         self._endpoints = {str(seed): seed for seed in self._seeds}
-        self._guides = Guides([self._server_at(seed) for seed in self._seeds])
+        self._sources = DiscoveryServers([self._server_at(seed) for seed in self._seeds])
         self.slot = 0
 
     def _find(self, deadline: float) -> Server:
-        owner, replicas = next(self._guides.answers(self._ask, deadline))
+        owner, replicas = next(self._sources.answers(self._ask, deadline))
         if self._automatic:  # at least one: a node that has just started knows of no replica yet
             self.replicas = max((1 + sum(not node.failed for node in replicas)) // 2, 1)
         # The URL may name the primary alone, and its replicas are the first to know of its successor.
         known = {str(each): each for each in [*self._seeds, *(node.endpoint for node in replicas), owner.endpoint]}
-        asked = {guide.name: guide for guide in self._guides.servers}
+        asked = {source.name: source for source in self._sources.servers}
         self._endpoints |= known
-        self._guides.servers = [
+        self._sources.servers = [
             *(self._server_at(endpoint) for name, endpoint in known.items() if name not in asked),
-            *(guide for name, guide in asked.items() if name in known),
+            *(source for name, source in asked.items() if name in known),
         ]
         return self._server_at(owner.endpoint)
 
-    def _ask(self, guide: Server, deadline: float) -> tuple[_Node, list[_Node]]:
-        link, [text] = guide.connect([("CLUSTER", "NODES")], deadline)
-        link.close()
-        self._guides.ask_last(guide)  # one that is cut off keeps naming the old primary
-        nodes = [_Node.parse(line, self._endpoints[guide.name]) for line in text.splitlines()]
+    def _ask(self, source: Server, deadline: float) -> tuple[_Node, list[_Node]]:
+        connection, [text] = source.connect([("CLUSTER", "NODES")], deadline)
+        connection.close()
+        self._sources.ask_last(source)  # one that is cut off keeps naming the old primary
+        nodes = [_Node.parse(line, self._endpoints[source.name]) for line in text.splitlines()]
         owner = next((node for node in nodes if any(self.slot in slots for slots in node.slots)), None)
         if not owner:
-            raise Unavailable(f"{guide} cannot serve now (it knows of no node for slot {self.slot})")
+            raise Unavailable(f"{source} cannot serve now (it knows of no node for slot {self.slot})")
         return owner, [node for node in nodes if node.follows == owner.id and node.endpoint.port]
 
 

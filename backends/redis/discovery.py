@@ -10,7 +10,7 @@ from leaderlib.clock import now, time_left
 from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
 from leaderlib.url import Url
 
-from .link import Server
+from .connection import Server
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ class OneAddress(Discovery):
         return self._server
 
 
-class Guides:
+class DiscoveryServers:
     """The servers that can be asked where the primary is."""
 
     def __init__(self, servers: list[Server]) -> None:
@@ -60,19 +60,19 @@ class Guides:
     def answers(self, ask: Callable[[Server, float], T], deadline: float, lack: str = "") -> Iterator[T]:
         """One answer after another, for as long as the caller wants more. Raises when they run out."""
         failures: list[LeaderlibError] = []
-        for untried, guide in zip(range(len(self.servers), 0, -1), self.servers, strict=False):
+        for untried, source in zip(range(len(self.servers), 0, -1), self.servers, strict=False):
             try:
-                yield ask(guide, now() + time_left(deadline) / min(untried, 2))
+                yield ask(source, now() + time_left(deadline) / min(untried, 2))
             except LeaderlibError as error:
                 failures.append(error)
-                self.ask_last(guide)
+                self.ask_last(source)
         if refusal := next((error for error in failures if isinstance(error, ConfigError)), None):
             raise refusal
         reasons = dict.fromkeys(filter(None, [lack, *map(str, failures)]))
         raise Unavailable("; ".join(reasons)) from next(iter(failures), None)
 
-    def ask_last(self, guide: Server) -> None:
-        self.servers = [*(each for each in self.servers if each.name != guide.name), guide]
+    def ask_last(self, source: Server) -> None:
+        self.servers = [*(each for each in self.servers if each.name != source.name), source]
 
 
 def replica_count(text: str) -> int:

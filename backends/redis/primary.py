@@ -12,11 +12,11 @@ from leaderlib.contract import Backend, Claim, Evidence, Finding, Grant, Record,
 from leaderlib.errors import Unavailable
 
 from .. import restart_guard
+from .connection import Connection
 from .discovery import Discovery
-from .link import Link
 from .register import Register
 from .safeguards import INFO, Safeguards, acknowledged, findings, parse_info
-from .scripts import GONE, HEAD, WHOLE, Command, Scripts, Strays, address, record
+from .scripts import GONE, HEAD, WHOLE, Command, Scripts, StaleClaims, address, record
 from .subscriber import Subscriber
 
 
@@ -24,8 +24,8 @@ class PrimaryBackend(Backend):
     def __init__(self, discovery: Discovery, safeguards: Safeguards) -> None:
         self._discovery = discovery
         self._safeguards = safeguards
-        self._idle: list[Link] = []
-        self._strays = Strays()
+        self._idle: list[Connection] = []
+        self._stale = StaleClaims()
         self._sequence = itertools.count(1)
 
     def bind(self, namespace: str, ttl: float) -> None:
@@ -45,29 +45,29 @@ class PrimaryBackend(Backend):
 
     def renew(self, session: str, claims: Sequence[Claim], deadline: float) -> Collection[str]:
         self._inspect(deadline)
-        reply = self._run((*self._scripts.renew, session, *self._strays.among(claims)), deadline)
+        reply = self._run((*self._scripts.renew, session, *self._stale.among(claims)), deadline)
         if reply is None:
             raise SessionGone
         standing = set(reply.split())
-        self._strays.note(standing, claims)
+        self._stale.note(standing, claims)
         return standing
 
     def survey(self, evidence: Mapping[str, Evidence], deadline: float) -> Sequence[Survey]:
-        link = self._borrow(deadline)
-        return [self._register.report(self._run(self._register.survey(evidence), deadline, link))]
+        connection = self._borrow(deadline)
+        return [self._register.report(self._run(self._register.survey(evidence), deadline, connection))]
 
     def close(self, session: str, deadline: float) -> None:
         self._run((*self._scripts.close, session), deadline)
 
     def claim(self, claim: Claim, unless: str | None, deadline: float) -> Record | None:
-        link = self._borrow(deadline)
+        connection = self._borrow(deadline)
         arguments = claim.session, address(claim), claim.id, claim.data, unless or "", self._register.guard
-        reply = self._run((*self._scripts.claim, *arguments), deadline, link)
+        reply = self._run((*self._scripts.claim, *arguments), deadline, connection)
         if type(reply) is not int:
             return record(*reply) if reply else None
         if reply > 0:
             return Record(claim.id, reply, claim.data, self.ttl)
-        raise SessionGone if reply == GONE else self._register.not_yet(link.server, reply)
+        raise SessionGone if reply == GONE else self._register.not_yet(connection.server, reply)
 
     def release(self, claim: Claim, deadline: float) -> None:
         self._run((*self._scripts.release, claim.session, address(claim), claim.id), deadline)
@@ -95,9 +95,9 @@ class PrimaryBackend(Backend):
         self._subscriber.watcher.remove(topic)
 
     def diagnose(self, deadline: float) -> list[Finding]:
-        link = self._borrow(deadline)
-        info = parse_info(self._run(INFO, deadline, link))
-        return [*findings(link.server, info, self._discovery.replicas), *self._register.findings()]
+        connection = self._borrow(deadline)
+        info = parse_info(self._run(INFO, deadline, connection))
+        return [*findings(connection.server, info, self._discovery.replicas), *self._register.findings()]
 
     def disconnect(self) -> None:
         self._subscriber.watcher.stop()
@@ -110,53 +110,55 @@ class PrimaryBackend(Backend):
     def _inspect(self, deadline: float) -> None:
         """Look for what can change under an open connection."""
         self._discovery.confirm(deadline)
-        link = self._borrow(deadline)
-        info = parse_info(self._run(INFO, deadline, link))
+        connection = self._borrow(deadline)
+        info = parse_info(self._run(INFO, deadline, connection))
         try:
-            self._safeguards.check(link.server, self._discovery.mode, info)
+            self._safeguards.check(connection.server, self._discovery.mode, info)
         except BaseException:
             self._start_over()  # so that claims are refused too
             raise
 
-    def _borrow(self, deadline: float) -> Link:
+    def _borrow(self, deadline: float) -> Connection:
         idle = self._idle
         try:
             primary = self._discovery.primary(deadline)
             with contextlib.suppress(IndexError):
-                while (link := idle.pop()).server.name != primary.name:
-                    link.close()
-                return link
-            link = self._register.connect(primary, self._discovery.mode, deadline)
+                while (connection := idle.pop()).server.name != primary.name:
+                    connection.close()
+                return connection
+            connection = self._register.connect(primary, self._discovery.mode, deadline)
         except Exception:
             self._start_over()
             raise
-        link.pool = idle
-        return link
+        connection.pool = idle
+        return connection
 
-    def _run(self, command: Command, deadline: float, link: Link | None = None) -> Any:
-        """Run a command on a borrowed link, and give that back."""
-        link = link or self._borrow(deadline)
+    def _run(self, command: Command, deadline: float, connection: Connection | None = None) -> Any:
+        """Run a command on a borrowed connection, and give that back."""
+        connection = connection or self._borrow(deadline)
         try:
             # Reads are acknowledged too: a deposed primary would answer them from the past.
             if (needed := self._discovery.replicas) and command is not INFO:
-                reply, count = acknowledged(link, command, self._scripts.probe, needed, deadline)
+                reply, count = acknowledged(connection, command, self._scripts.probe, needed, deadline)
                 if count < needed:
                     cure = self._discovery.cure
-                    raise Unavailable(f"{link.server} has too few replicas ({count} of {needed} acknowledged){cure}")
+                    raise Unavailable(
+                        f"{connection.server} has too few replicas ({count} of {needed} acknowledged){cure}"
+                    )
             else:
-                reply = link.call(command, deadline)
+                reply = connection.call(command, deadline)
         except BaseException:
-            link.close()
+            connection.close()
             self._start_over()
             raise
-        if link.pool is self._idle:
-            link.pool.append(link)
+        if connection.pool is self._idle:
+            connection.pool.append(connection)
         else:
-            link.close()
+            connection.close()
         return reply
 
     def _start_over(self) -> None:
-        """Drop every link: what broke one has probably broken the rest, or moved the primary."""
+        """Drop every connection: what broke one has probably broken the rest, or moved the primary."""
         self._discovery.forget()
         idle, self._idle = self._idle, []
         with contextlib.suppress(IndexError):

@@ -23,11 +23,11 @@ from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
 from leaderlib.url import Url
 
 from .. import restart_guard
-from .link import Link, Server, login, uses_tls
-from .panel import Panel, Seat
+from .connection import Connection, Server, login, uses_tls
+from .quorum import Member, Quorum
 from .register import Register
 from .safeguards import INFO, OPTIONS, Safeguards, findings, parse_info
-from .scripts import GONE, GUARDED, HEAD, OVERDUE, WHOLE, Command, Scripts, Strays, address, record
+from .scripts import GONE, GUARDED, HEAD, OVERDUE, WHOLE, Command, Scripts, StaleClaims, address, record
 from .subscriber import Subscriber
 
 _DRIFT = 0.01  # how much faster than ours a server's clock may run
@@ -41,15 +41,15 @@ class _Again(Exception):
 class RedlockBackend(Backend):
     def __init__(self, url: Url) -> None:
         url.allow(*OPTIONS, tls=uses_tls(url))
-        greeting = login(url.username, url.password, url.path[1:])
-        self._servers = [Server.at(endpoint, url, greeting) for endpoint in url.endpoints(6379)]
+        login_commands = login(url.username, url.password, url.path[1:])
+        self._servers = [Server.at(endpoint, url, login_commands) for endpoint in url.endpoints(6379)]
         if len(self._servers) < 3:
             raise ConfigError(f"{url.scheme}:// needs three different servers or more: for a single one, use redis://")
         self._majority = len(self._servers) // 2 + 1
         self._spare = len(self._servers) - self._majority
         self._safeguards = Safeguards.from_url(url)
-        self._idle: list[Panel] = []
-        self._strays = Strays()
+        self._idle: list[Quorum] = []
+        self._stale = StaleClaims()
         self._sequence = itertools.count(1)
         self._renewals = 0
         self._released = set[str](), set[str]()
@@ -67,51 +67,51 @@ class RedlockBackend(Backend):
 
     def open(self, deadline: float) -> Grant:
         session = os.urandom(12).hex()
-        with self._panel() as panel:
-            self._inspect(panel, deadline)
-            self._survey(panel, {}, deadline)
-            opened = panel.ask(lambda server: self._registers[server].open(session), deadline)
+        with self._quorum() as quorum:
+            self._inspect(quorum, deadline)
+            self._survey(quorum, {}, deadline)
+            opened = quorum.ask(lambda server: self._registers[server].open(session), deadline)
             if sum(map(bool, opened.values())) < self._majority:
-                raise panel.shortfall("too few Redis servers opened the session")
+                raise quorum.shortfall("too few Redis servers opened the session")
         warning = max(restart_guard.warning(register.mismatch) for register in self._registers.values())
         return Grant(session, self.ttl * (1 - _DRIFT), recovery=self._safeguards.recovery, warning=warning)
 
     def renew(self, session: str, claims: Sequence[Claim], deadline: float) -> Collection[str]:
         self._renewals += 1
         self._released = set(), self._released[0]
-        with self._panel() as panel:
-            self._inspect(panel, deadline)
-            replies = panel.ask((*self._scripts.renew, session, *self._strays.among(claims)), deadline)
-            if len(forgot := [seat for seat, reply in replies.items() if reply is None]) > self._spare:
+        with self._quorum() as quorum:
+            self._inspect(quorum, deadline)
+            replies = quorum.ask((*self._scripts.renew, session, *self._stale.among(claims)), deadline)
+            if len(forgot := [member for member, reply in replies.items() if reply is None]) > self._spare:
                 raise SessionGone
-            rejoined = panel.tell(forgot, lambda server: self._registers[server].open(session), deadline)
+            rejoined = quorum.tell(forgot, lambda server: self._registers[server].open(session), deadline)
             held = {
-                seat: set((reply or "").split())
-                for seat, reply in replies.items()
-                if reply is not None or rejoined.get(seat)
+                member: set((reply or "").split())
+                for member, reply in replies.items()
+                if reply is not None or rejoined.get(member)
             }
             if len(held) < self._majority:
-                raise panel.shortfall(f"only {len(held)} Redis servers have the session")
-            self._strays.note(itertools.chain(*held.values()), claims)
+                raise quorum.shortfall(f"only {len(held)} Redis servers have the session")
+            self._stale.note(itertools.chain(*held.values()), claims)
             everywhere = set.intersection(*held.values())
-            self._repair(panel, [claim for claim in claims if claim.id not in everywhere], held, deadline)
+            self._repair(quorum, [claim for claim in claims if claim.id not in everywhere], held, deadline)
         votes = Counter(itertools.chain(*held.values()))
         # A claim without a token may be an orphan, which the core releases only if it hears of it.
         return {claim.id for claim in claims if votes[claim.id] >= (self._majority if claim.token else 1)}
 
     def survey(self, evidence: Mapping[str, Evidence], deadline: float) -> Sequence[Survey]:
-        with self._panel() as panel:
-            return self._survey(panel, evidence, deadline)
+        with self._quorum() as quorum:
+            return self._survey(quorum, evidence, deadline)
 
     def close(self, session: str, deadline: float) -> None:
         self._ask((*self._scripts.close, session), deadline)
 
     def claim(self, claim: Claim, unless: str | None, deadline: float) -> Record | None:
-        with self._panel() as panel:
+        with self._quorum() as quorum:
             while True:
                 renewals, started = self._renewals, now()
                 try:
-                    result = self._vote(panel, claim, unless, deadline)
+                    result = self._vote(quorum, claim, unless, deadline)
                 except _Again:
                     time.sleep(min(random.uniform(0, 0.002 + 4 * (now() - started)), time_left(deadline)))
                 else:
@@ -146,12 +146,12 @@ class RedlockBackend(Backend):
         return bool(stored)
 
     def keys(self, kind: str, deadline: float) -> Collection[str]:
-        def scan(seat: Seat, command: Command) -> Any:
-            return panel.tell([seat], command, deadline).get(seat, ("0", []))
+        def scan(member: Member, command: Command) -> Any:
+            return quorum.tell([member], command, deadline).get(member, ("0", []))
 
-        with self._panel() as panel:
-            seats = panel.ask(INFO, deadline)
-            return set[str]().union(*(self._scripts.keys(kind, partial(scan, seat)) for seat in seats))
+        with self._quorum() as quorum:
+            members = quorum.ask(INFO, deadline)
+            return set[str]().union(*(self._scripts.keys(kind, partial(scan, member)) for member in members))
 
     def watch(self, topic: str, wake: Callable[[], None]) -> None:
         for subscriber in self._subscribers:
@@ -163,36 +163,36 @@ class RedlockBackend(Backend):
 
     def diagnose(self, deadline: float) -> list[Finding]:
         found = []
-        with self._panel() as panel:
-            replies = panel.ask(INFO, deadline)
-            for seat in panel.seats:
-                if seat in replies:
-                    found += findings(seat.server, parse_info(replies[seat]), 0)
-                    found += self._registers[seat.server].findings()
+        with self._quorum() as quorum:
+            replies = quorum.ask(INFO, deadline)
+            for member in quorum.members:
+                if member in replies:
+                    found += findings(member.server, parse_info(replies[member]), 0)
+                    found += self._registers[member.server].findings()
                 else:
-                    found.append(Finding("server", str(seat.failure), "bring it back, before another fails"))
+                    found.append(Finding("server", str(member.failure), "bring it back, before another fails"))
         return found
 
     def disconnect(self) -> None:
         for subscriber in self._subscribers:
             subscriber.watcher.stop()
         idle, self._idle = self._idle, []
-        for panel in idle:
-            panel.close()
+        for quorum in idle:
+            quorum.close()
 
     def forked(self) -> None:
         for subscriber in self._subscribers:
             subscriber.forked()
         idle, self._idle = self._idle, []
-        for panel in idle:
-            for seat in panel.seats:
-                seat.drop()
+        for quorum in idle:
+            for member in quorum.members:
+                member.drop()
 
-    def _vote(self, panel: Panel, claim: Claim, unless: str | None, deadline: float) -> Record | None:
-        replies = panel.ask(partial(self._proposal, claim, unless), deadline)
-        suggested = {seat: reply for seat, reply in replies.items() if type(reply) is int and reply > 0}
-        found = {seat: record(*reply) for seat, reply in replies.items() if type(reply) is list}
-        own = {seat: each.token for seat, each in found.items() if each.id == claim.id}
+    def _vote(self, quorum: Quorum, claim: Claim, unless: str | None, deadline: float) -> Record | None:
+        replies = quorum.ask(partial(self._proposal, claim, unless), deadline)
+        suggested = {member: reply for member, reply in replies.items() if type(reply) is int and reply > 0}
+        found = {member: record(*reply) for member, reply in replies.items() if type(reply) is list}
+        own = {member: each.token for member, each in found.items() if each.id == claim.id}
         silent = len(self._servers) - len(replies)
 
         # A token is kept only if a majority has it, since otherwise a larger one may have been granted since.
@@ -200,12 +200,12 @@ class RedlockBackend(Backend):
         if not token or Counter(own.values())[token] < self._majority:
             token = max(suggested.values()) if len(suggested) >= self._majority else 0
         if token:
-            sealed = panel.ask((*self._scripts.seal, address(claim), claim.id, token), deadline)
+            sealed = quorum.ask((*self._scripts.seal, address(claim), claim.id, token), deadline)
             if sum(sealed.values()) < self._majority:
-                raise panel.shortfall("too few Redis servers kept the claim")
+                raise quorum.shortfall("too few Redis servers kept the claim")
             return Record(claim.id, token, claim.data, self.ttl)
 
-        panel.tell([*suggested, *own], self._removal(claim), deadline)
+        quorum.tell([*suggested, *own], self._removal(claim), deadline)
         answers = list(replies.values())
         rivals = [each for each in found.values() if each.id != claim.id]
         if answers.count(GONE) > self._spare:
@@ -218,11 +218,11 @@ class RedlockBackend(Backend):
             return None
         if own or not all(each.token for each in rivals):
             raise _Again  # a split vote: nobody has the key, so "busy" would be untrue
-        for seat, reply in replies.items():
+        for member, reply in replies.items():
             if reply in (GUARDED, OVERDUE):
-                raise self._registers[seat.server].not_yet(seat.server, reply)
+                raise self._registers[member.server].not_yet(member.server, reply)
         if GONE in answers:
-            raise panel.shortfall("too few Redis servers have the session until its next renewal")
+            raise quorum.shortfall("too few Redis servers have the session until its next renewal")
         raise _Again  # a release or a grant is halfway through the servers
 
     def _read(self, key: str, last_byte: int, deadline: float) -> list[Record]:
@@ -237,21 +237,21 @@ class RedlockBackend(Backend):
         sealed = {each.id: each for each in by_age if each.token}
         return [each for each in sealed.values() if votes[each.id] + silent >= self._majority]
 
-    def _repair(self, panel: Panel, claims: list[Claim], held: dict[Seat, set[str]], deadline: float) -> None:
+    def _repair(self, quorum: Quorum, claims: list[Claim], held: dict[Member, set[str]], deadline: float) -> None:
         """Copy claims to the servers that lack them, so that they survive the loss of another."""
         stop = min(deadline, now() + self.ttl * _REPAIR_SHARE)
         for claim in claims:
-            lacking = [seat for seat, ids in held.items() if claim.id not in ids]
+            lacking = [member for member, ids in held.items() if claim.id not in ids]
             if now() > stop or not claim.token or len(lacking) > self._spare:
                 continue
-            lacking = [seat for seat in lacking if not self._registers[seat.server].is_guarded]
-            panel.tell(lacking, partial(self._proposal, claim, None), deadline)
-            sealed = panel.tell(lacking, (*self._scripts.seal, address(claim), claim.id, claim.token), deadline)
+            lacking = [member for member in lacking if not self._registers[member.server].is_guarded]
+            quorum.tell(lacking, partial(self._proposal, claim, None), deadline)
+            sealed = quorum.tell(lacking, (*self._scripts.seal, address(claim), claim.id, claim.token), deadline)
             if any(claim.id in ids for ids in self._released):
-                panel.tell(lacking, self._removal(claim), deadline)
+                quorum.tell(lacking, self._removal(claim), deadline)
             else:
-                for seat in filter(sealed.get, sealed):
-                    held[seat].add(claim.id)
+                for member in filter(sealed.get, sealed):
+                    held[member].add(claim.id)
 
     def _proposal(self, claim: Claim, unless: str | None, server: Server) -> Command:
         guard = self._registers[server].guard
@@ -260,46 +260,46 @@ class RedlockBackend(Backend):
     def _removal(self, claim: Claim) -> Command:
         return *self._scripts.release, claim.session, address(claim), claim.id
 
-    def _inspect(self, panel: Panel, deadline: float) -> None:
-        """A server that has become unfit loses its seat, and is refused when it is dialled again."""
-        for seat, text in panel.ask(INFO, deadline).items():
+    def _inspect(self, quorum: Quorum, deadline: float) -> None:
+        """A server that has become unfit is disconnected, and is refused when it is dialled again."""
+        for member, text in quorum.ask(INFO, deadline).items():
             try:
-                self._safeguards.check(seat.server, "standalone", parse_info(text))
+                self._safeguards.check(member.server, "standalone", parse_info(text))
             except LeaderlibError as error:
-                seat.drop(error)
+                member.drop(error)
 
-    def _survey(self, panel: Panel, evidence: Mapping[str, Evidence], deadline: float) -> list[Survey]:
-        replies = panel.ask(lambda server: self._registers[server].survey(evidence), deadline)
-        surveys = [self._registers[seat.server].report(reply) for seat, reply in replies.items()]
+    def _survey(self, quorum: Quorum, evidence: Mapping[str, Evidence], deadline: float) -> list[Survey]:
+        replies = quorum.ask(lambda server: self._registers[server].survey(evidence), deadline)
+        surveys = [self._registers[member.server].report(reply) for member, reply in replies.items()]
         if len({survey.generation for survey in surveys}) < len(surveys):
             raise ConfigError("two hosts in the URL are the same Redis, which would vote twice: name each server once")
         return surveys
 
-    def _ask(self, command: Command, deadline: float) -> dict[Seat, Any]:
-        with self._panel() as panel:
-            return panel.ask(command, deadline)
+    def _ask(self, command: Command, deadline: float) -> dict[Member, Any]:
+        with self._quorum() as quorum:
+            return quorum.ask(command, deadline)
 
     @contextlib.contextmanager
-    def _panel(self) -> Iterator[Panel]:
+    def _quorum(self) -> Iterator[Quorum]:
         idle = self._idle
         try:
-            panel = idle.pop()
+            quorum = idle.pop()
         except IndexError:
-            panel = Panel(self._servers, self._admit)
+            quorum = Quorum(self._servers, self._admit)
         reusable = False
         try:
-            yield panel
+            yield quorum
             reusable = True
-        except (LeaderlibError, SessionGone, NotYet):  # raised between rounds, with every link in step
+        except (LeaderlibError, SessionGone, NotYet):  # raised between rounds, with every connection in step
             reusable = True
             raise
         finally:
             if reusable and idle is self._idle:
-                idle.append(panel)
+                idle.append(quorum)
             else:
-                panel.close()
+                quorum.close()
 
-    def _admit(self, server: Server, deadline: float) -> Link:
+    def _admit(self, server: Server, deadline: float) -> Connection:
         return self._registers[server].connect(server, "standalone", deadline)
 
 

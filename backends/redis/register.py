@@ -15,7 +15,7 @@ from leaderlib.contract import Evidence, Finding, NotYet, Silence, Survey, overd
 from leaderlib.errors import Unavailable
 
 from .. import restart_guard
-from .link import Link, Server
+from .connection import Connection, Server
 from .safeguards import INFO, Safeguards, parse_info
 from .scripts import GUARDED, Command, Scripts, marker
 
@@ -46,25 +46,25 @@ class Register:
     def _guard_left(self) -> float:
         return int(self.guard) / 1000 - self._age
 
-    def connect(self, server: Server, mode: str, deadline: float) -> Link:
-        """A new link to a primary. No connection outlives a restart, so this is the place to look for one."""
-        link, [info] = server.connect([INFO], deadline)
+    def connect(self, server: Server, mode: str, deadline: float) -> Connection:
+        """A new connection to a primary. No connection outlives a restart, so this is the place to look for one."""
+        connection, [info] = server.connect([INFO], deadline)
         try:
             self._safeguards.check(server, mode, parse_info(info))
-            self._admit(link, deadline)
+            self._admit(connection, deadline)
         except BaseException:
-            link.close()
+            connection.close()
             raise
-        return link
+        return connection
 
-    def _admit(self, link: Link, deadline: float) -> None:
+    def _admit(self, connection: Connection, deadline: float) -> None:
         # A proxy may keep its clients' connections through a restart. Their scripts are gone then, and are loaded
         # again only after the register has learned of it.
-        survey = self.report(link.ask([self._scripts.load_survey, self.survey({})], deadline)[1])
-        if not self._sees_restarts and not _is_marked(link, survey.generation, deadline):
-            survey = self.report(link.call(self.survey({}, doubted=survey.generation), deadline))
-            link.call(marker(survey.generation).load, deadline)
-        link.ask(self._scripts.load_others, deadline)
+        survey = self.report(connection.ask([self._scripts.load_survey, self.survey({})], deadline)[1])
+        if not self._sees_restarts and not _is_marked(connection, survey.generation, deadline):
+            survey = self.report(connection.call(self.survey({}, doubted=survey.generation), deadline))
+            connection.call(marker(survey.generation).load, deadline)
+        connection.ask(self._scripts.load_others, deadline)
 
     def open(self, session: str) -> Command:
         lease = min(self._ttl, self._restart_guard)
@@ -121,10 +121,10 @@ def _statement(generation: str, evidence: Evidence) -> str:
     return " ".join([f"{generation} {int(age * 1000)} {silence.stamp} {int(silence.seconds * 1000)}", *ends])
 
 
-def _is_marked(link: Link, generation: str, deadline: float) -> bool:
+def _is_marked(connection: Connection, generation: str, deadline: float) -> bool:
     """Whether the server has run without a break since the generation began: a restart empties its script cache."""
     try:
-        link.call(marker(generation).run, deadline)
+        connection.call(marker(generation).run, deadline)
     except Unavailable as error:
         if "NOSCRIPT" not in str(error):
             raise

@@ -13,7 +13,7 @@ from leaderlib.errors import ConfigError, Unavailable
 from leaderlib.url import Url
 
 from ..restart_guard import DEFAULT, LONGEST, SHORTEST
-from .link import Link, Server
+from .connection import Connection, Server
 from .scripts import Command
 
 OPTIONS = ("restart_guard", "allow_eviction")
@@ -27,11 +27,13 @@ def parse_info(text: str) -> dict[str, str]:
     return dict(line.split(":", 1) for line in text.splitlines() if ":" in line)
 
 
-def acknowledged(link: Link, command: Command, probe: Command, replicas: int, deadline: float) -> tuple[Any, int]:
+def acknowledged(
+    connection: Connection, command: Command, probe: Command, replicas: int, deadline: float
+) -> tuple[Any, int]:
     """The reply to a command, and how many replicas have shown that they follow the server that gave it."""
     # WAIT covers only this connection's writes, and a read or a repeated claim makes none: hence the probe.
     timeout = max(1, int(min((deadline - now()) * 0.8, _LONGEST_WAIT) * 1000))
-    reply, _, count = link.ask([command, probe, ("WAIT", replicas, timeout)], deadline)
+    reply, _, count = connection.ask([command, probe, ("WAIT", replicas, timeout)], deadline)
     return reply, count
 
 

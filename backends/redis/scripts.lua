@@ -147,7 +147,7 @@ expect(ttl, stamp(session, ttl .. ' ' .. lease))
 call('HSET', register, 'longest', math.max(longest, lease))
 return 1
 
---- renew(session, stray ids...) -> the ids that stand, or nil if the session is gone
+--- renew(session, stale ids...) -> the ids that stand, or nil if the session is gone
 require_primary()
 local session, claims = ARGV[1], prefix .. 'session:' .. ARGV[1]
 local state, ttl = call('HGET', register, 'session:' .. session), call('HGET', claims, ':ttl')

@@ -104,7 +104,7 @@ def record(text: str, ms_left: int) -> Record:
     return Record(holder, int(token), data, expires_in, overdue=ms_left == OVERDUE)
 
 
-class Strays:
+class StaleClaims:
     """Finds the claims that a server lists for a session although they were released.
 
     A restart from an old file or a failover brings them back, and renewals would keep them for ever. A claim that

@@ -16,8 +16,8 @@ from redis.sentinel import SentinelConnectionPool
 from leaderlib.errors import ConfigError
 from leaderlib.url import Endpoint, Url
 
-from .discovery import Discovery, Guides, chosen_replicas
-from .link import Server, login, uses_tls
+from .connection import Server, login, uses_tls
+from .discovery import Discovery, DiscoveryServers, chosen_replicas
 from .primary import PrimaryBackend
 from .safeguards import OPTIONS, Safeguards
 
@@ -27,7 +27,7 @@ class Sentinels(Discovery):
         self, sentinels: list[Server], service: str, server_at: Callable[[Endpoint], Server], min_replicas: int | None
     ) -> None:
         super().__init__(1 if min_replicas is None else min_replicas)
-        self._guides = Guides(sentinels)
+        self._sources = DiscoveryServers(sentinels)
         self._service = service
         self._server_at = server_at
         self._automatic = min_replicas is None
@@ -58,7 +58,7 @@ class Sentinels(Discovery):
 
     def _find(self, deadline: float) -> Server:
         lack = f"{self._majority} Sentinels must name one primary" * (self._majority > 1)
-        answers, votes = self._guides.answers(self._ask, deadline, lack), Counter[Endpoint]()
+        answers, votes = self._sources.answers(self._ask, deadline, lack), Counter[Endpoint]()
         while True:
             primary, copies = next(answers)
             votes[primary] += 1
@@ -74,14 +74,14 @@ class Sentinels(Discovery):
         # During a failover, only the second names the promoted replica.
         questions = [("SENTINEL", "MASTER", self._service), ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._service)]
         try:
-            link, [pairs, (host, port)] = sentinel.connect(questions, deadline)
+            connection, [pairs, (host, port)] = sentinel.connect(questions, deadline)
         except ConfigError as error:
             raise ConfigError(
                 f"{error} (it was asked as a Sentinel, whose login is ?sentinel_username= and ?sentinel_password=)"
             ) from error.__cause__
-        link.close()
+        connection.close()
         if self._majority == 1:  # one that is cut off keeps naming the old primary
-            self._guides.ask_last(sentinel)
+            self._sources.ask_last(sentinel)
         fields = dict(zip(pairs[::2], pairs[1::2], strict=True))
         self._most_sentinels = max(self._most_sentinels, 1 + int(fields["num-other-sentinels"]))
         return Endpoint(host, int(port)), 1 + int(fields["num-slaves"])
@@ -96,6 +96,6 @@ class SentinelBackend(PrimaryBackend):
         service, _, database = url.path[1:].partition("/")
         if not service:
             raise ConfigError(f"the URL must end with the monitored name, as in {url.scheme}://a,b,c/mymaster")
-        greeting = login(url.username, url.password, database)
-        discovery = Sentinels(sentinels, service, lambda at: Server.at(at, url, greeting), chosen_replicas(url))
+        login_commands = login(url.username, url.password, database)
+        discovery = Sentinels(sentinels, service, lambda at: Server.at(at, url, login_commands), chosen_replicas(url))
         return cls(discovery, Safeguards.from_url(url))

@@ -11,8 +11,8 @@ from leaderlib.durations import Duration
 from leaderlib.errors import ConfigError
 from leaderlib.url import Url
 
+from .connection import Server, login, uses_tls
 from .discovery import Discovery, OneAddress, chosen_replicas, replica_count
-from .link import Server, login, uses_tls
 from .primary import PrimaryBackend
 from .safeguards import OPTIONS, Safeguards
 from .sentinel import Sentinels

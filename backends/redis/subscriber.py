@@ -9,7 +9,7 @@ from leaderlib.clock import now
 
 from ..transport.failures import unreachable
 from ..transport.watcher import Watcher
-from .link import Link, Server, pack
+from .connection import Connection, Server, pack
 from .scripts import Command
 
 _BEAT = 1.0
@@ -21,24 +21,24 @@ class Subscriber:
         self.watcher = Watcher(self._serve)
         self._prefix = prefix
         self._locate = locate
-        self._link: Link | None = None
+        self._connection: Connection | None = None
 
     def forked(self) -> None:
         self.watcher.abandon()
         self.watcher = Watcher(self._serve)
-        if self._link:
-            self._link.close()
+        if self._connection:
+            self._connection.close()
 
     def _serve(self, watcher: Watcher) -> None:
         deadline = now() + _PATIENCE
-        self._link, _ = self._locate(deadline).connect([], deadline)
-        with contextlib.closing(self._link) as link:
-            self._listen(watcher, link)
+        self._connection, _ = self._locate(deadline).connect([], deadline)
+        with contextlib.closing(self._connection) as connection:
+            self._listen(watcher, connection)
 
-    def _listen(self, watcher: Watcher, link: Link) -> None:
+    def _listen(self, watcher: Watcher, connection: Connection) -> None:
         subscribed: set[str] = set()
         next_beat, asked = now() + _BEAT, None
-        while not watcher.stopped and self._locate(now() + _PATIENCE).name == link.server.name:
+        while not watcher.stopped and self._locate(now() + _PATIENCE).name == connection.server.name:
             fresh = watcher.take_fresh()
             subscribed |= fresh
             commands: list[Command] = [("SUBSCRIBE", self._prefix + topic) for topic in fresh]
@@ -50,13 +50,13 @@ class Subscriber:
                 next_beat = now() + _BEAT
             if commands:
                 asked = asked or now()
-                link.send(b"".join(map(pack, commands)), now() + _PATIENCE)
-            watcher.sleep(next_beat - now() if subscribed else None, link.fd)
-            link.receive()
-            while (reply := link.take()) is not False:
+                connection.send(b"".join(map(pack, commands)), now() + _PATIENCE)
+            watcher.sleep(next_beat - now() if subscribed else None, connection.fd)
+            connection.receive()
+            while (reply := connection.take()) is not False:
                 asked = None
                 # The confirmation wakes too, for whatever happened before the subscription was in place.
                 if reply[0] in ("message", "subscribe"):
                     watcher.wake([reply[1].removeprefix(self._prefix)])
             if asked and now() > asked + _PATIENCE:
-                raise unreachable(str(link.server), TimeoutError())
+                raise unreachable(str(connection.server), TimeoutError())

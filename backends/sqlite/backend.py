@@ -102,12 +102,12 @@ class SQLiteBackend(Backend):
         self._calls.run("DELETE FROM leaderlib_sessions WHERE id = :id", deadline, id=session)
 
     def claim(self, claim: Claim, unless: str | None, deadline: float) -> Record | None:
-        place = {"key": claim.key, "seat": claim.id if claim.shared else "", "session": claim.session}
+        row = {"key": claim.key, "seat": claim.id if claim.shared else "", "session": claim.session}
         while True:
-            result = self._run(_CLAIM, deadline, id=claim.id, data=claim.data, unless=unless, **place)
+            result = self._run(_CLAIM, deadline, id=claim.id, data=claim.data, unless=unless, **row)
             if result.changed:
                 return Record(claim.id, result.rowid, claim.data)
-            rows = self._run(_WHY_NOT, deadline, **place).rows
+            rows = self._run(_WHY_NOT, deadline, **row).rows
             if not rows:
                 raise SessionGone
             holder, token, data, expires_in, recovery = rows[0]

@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 
 MOST = 32
 GATHERING = 0.002
-"""The longest that a write waits for the request before it. Over a slow link, requests overlap instead."""
+"""The longest that a write waits for the request before it. Over a slow network, requests overlap instead."""
 
 
 class _Batch(Generic[Write, Result]):

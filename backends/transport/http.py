@@ -19,8 +19,8 @@ from leaderlib.url import TLS_OPTIONS, Endpoint, Url
 
 from .failures import CHECK_TLS, reason, unreachable
 from .http_connection import Connection, Reply
+from .limit import ConcurrencyLimit
 from .rotation import Rotation
-from .turns import Turns
 
 CONNECTIONS = 16
 """For ordinary calls. Renewals and watches come on top."""
@@ -59,7 +59,7 @@ class HttpClient:
         self._streaming: set[Connection] = set()
         self._frugal: set[Connection] = set()
         self._recent_calls: deque[float] = deque([0.0] * _BUSY, _BUSY)
-        self._turns = Turns(CONNECTIONS, self.name)
+        self._limit = ConcurrencyLimit(CONNECTIONS, self.name)
 
     def disconnect(self) -> None:
         for connection in list(self._all):
@@ -77,7 +77,7 @@ class HttpClient:
         time_left(deadline)  # a caller that is already late says nothing about the endpoint
         if urgent:
             return self._deliver(method, path, headers, body, deadline, once)
-        return self._turns.run(deadline, self._deliver, method, path, headers, body, deadline, once)
+        return self._limit.run(deadline, self._deliver, method, path, headers, body, deadline, once)
 
     @contextlib.contextmanager
     def stream(self, deadline: float, *, pooled: bool = False, frugal: bool = False) -> Iterator[Connection]:

@@ -65,7 +65,7 @@ class Connection:
 
     @property
     def hung_up(self) -> bool:
-        """An idle connection has something to read only when the server has said goodbye."""
+        """An idle connection has something to read only when the server has closed it."""
         poll = select.poll()
         poll.register(self._socket, select.POLLIN)
         return bool(poll.poll(0))

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 
 from leaderlib.clock import now
 
-from .breaks import Breaks
 from .http_connection import Connection
+from .watch_failures import WatchFailures
 
 OWN_STREAMS = 8
 CONNECT_TIMEOUT = 5
@@ -70,7 +70,7 @@ class Streams:
         self._lock = threading.Lock()
         self._streams: dict[str | None, Stream] = {}
         self._threads: set[threading.Thread] = set()
-        self._breaks = Breaks()
+        self._failures = WatchFailures()
 
     def watch(self, topic: str, wake: Callable[[], None]) -> None:
         with self._lock:
@@ -106,7 +106,7 @@ class Streams:
         try:
             thread.start()
         except RuntimeError as error:  # no thread to spare, so the core's slow re-read takes over
-            self._breaks.report(error)
+            self._failures.report(error)
         else:
             # Entered last, so that an interrupt leaves no stream without a thread. A thread without one ends.
             self._streams[stream.topic] = stream
@@ -119,7 +119,7 @@ class Streams:
             try:
                 self._follow(stream)
             except Exception as error:
-                if self._breaks.report(error):
+                if self._failures.report(error):
                     stream.changed(*stream.wakes.copy())
             stream.live = False
             pause = 0 if now() - started > 1 else min(1, 2 * pause + 0.02)

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from leaderlib.clock import now
 
-from .breaks import Breaks
+from .watch_failures import WatchFailures
 
 _PAUSE_AFTER_BREAK = 0.2
 
@@ -25,7 +25,7 @@ class Watcher:
         self._fresh: set[str] = set()
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
-        self._breaks = Breaks()
+        self._failures = WatchFailures()
 
     def add(self, topic: str, wake: Callable[[], None]) -> None:
         with self._lock:
@@ -33,7 +33,7 @@ class Watcher:
             self._fresh.add(topic)
             if not self._thread:
                 self._start()
-        self.ring()
+        self.interrupt()
 
     def remove(self, topic: str) -> None:
         with self._lock:
@@ -51,40 +51,40 @@ class Watcher:
             if wake := self.topics.get(topic):
                 wake()
 
-    def ring(self) -> None:
+    def interrupt(self) -> None:
         """End the thread's `sleep`."""
         if self._thread:
-            with suppress(OSError):  # full, and so rung already, or closed
-                self._bell.send(b".")
+            with suppress(OSError):  # full, and so readable already, or closed
+                self._wakeup_writer.send(b".")
 
     def sleep(self, seconds: float | None, *sockets: int) -> None:
         """For `serve`: wait for a new topic, `stop`, or something to read on one of `sockets`."""
         poll = select.poll()
-        for descriptor in self._ear.fileno(), *sockets:
+        for descriptor in self._wakeup_reader.fileno(), *sockets:
             poll.register(descriptor, select.POLLIN)
-        if self._ear.fileno() in dict(poll.poll(None if seconds is None else max(seconds, 0) * 1000)):
-            self._ear.recv(4096)
+        if self._wakeup_reader.fileno() in dict(poll.poll(None if seconds is None else max(seconds, 0) * 1000)):
+            self._wakeup_reader.recv(4096)
 
     def stop(self) -> None:
         self.stopped = True
-        self.ring()
+        self.interrupt()
         if self._thread and self._thread is not threading.current_thread():
             self._thread.join(0.2)  # one that is connecting to a silent server ends at its own deadline
 
     def abandon(self) -> None:
         """In a forked child, which has the sockets but not the thread."""
         if self._thread:
-            self._bell.close()
-            self._ear.close()
+            self._wakeup_writer.close()
+            self._wakeup_reader.close()
 
     def _start(self) -> None:
         thread = threading.Thread(target=self._run, name="leaderlib-watch", daemon=True)
         try:
-            self._bell, self._ear = socket.socketpair()
-            self._bell.setblocking(False)
+            self._wakeup_writer, self._wakeup_reader = socket.socketpair()
+            self._wakeup_writer.setblocking(False)
             thread.start()
         except (RuntimeError, OSError) as error:  # no thread or socket to spare, so the core's slow re-read takes over
-            self._breaks.report(error)
+            self._failures.report(error)
         else:
             self._thread = thread
 
@@ -92,12 +92,12 @@ class Watcher:
         with self._lock:
             if self._thread is not threading.current_thread():  # its start was interrupted, and the next is due
                 return
-        with self._bell, self._ear:
+        with self._wakeup_writer, self._wakeup_reader:
             while not self.stopped:
                 try:
                     self._serve(self)
                 except Exception as error:
-                    if self._breaks.report(error):
+                    if self._failures.report(error):
                         self.wake(self.topics.copy())
                 with self._lock:
                     self._fresh = set(self.topics)

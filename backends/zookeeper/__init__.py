@@ -34,8 +34,8 @@ from leaderlib.contract import Backend, Claim, Finding, Grant, Record, Refused, 
 from leaderlib.errors import ConfigError
 from leaderlib.url import Endpoint, Url
 
+from ..transport.limit import ConcurrencyLimit
 from ..transport.rotation import Rotation
-from ..transport.turns import Turns
 from ..transport.watcher import Watcher
 from .connection import Connection
 from .requests import Multi, Outcome, add_watch, get_ephemerals, remove_watches
@@ -55,7 +55,7 @@ _ANSWERS = (
 _MOST_PATH_BYTES = 1_800_000
 
 
-class _Line:
+class _Client:
     """A session, and its connection to whichever server answers."""
 
     def __init__(
@@ -65,7 +65,7 @@ class _Line:
         """`id:password:timeout`. Without one, each connection starts a new session."""
         self.notify = notify
         self.connection: Connection | None = None
-        self.connecting = Turns(1, server)
+        self.connecting = ConcurrencyLimit(1, server)
         self.closing = False
         self.path_bytes = 0
 
@@ -98,98 +98,98 @@ class ZooKeeperBackend(Backend):
         self._root = f"{self._url.path}/{namespace}"
 
     def open(self, deadline: float) -> Grant:
-        line = _Line(self._rotation.name)
-        granted = self._connect(line, deadline).granted  # the server silently clamps the timeout to its own bounds
-        line.session = f"{granted.session_id}:{granted.passwd.hex()}:{granted.time_out}"
-        self._lines[line.session] = line
-        return Grant(line.session, granted.time_out / 1000, lagging=True)
+        client = _Client(self._rotation.name)
+        granted = self._connect(client, deadline).granted  # the server silently clamps the timeout to its own bounds
+        client.session = f"{granted.session_id}:{granted.passwd.hex()}:{granted.time_out}"
+        self._clients[client.session] = client
+        return Grant(client.session, granted.time_out / 1000, lagging=True)
 
     def renew(self, session: str, claims: Sequence[Claim], deadline: float) -> Collection[str]:
         # A server that is cut off from its leader still answers pings and reads. A transaction needs the quorum,
         # even one that fails, and the leader checks the session on the way.
-        line = self._line(session)
+        client = self._client(session)
         proof = Multi([CheckVersion(self._root, _ANY_VERSION)])
-        counted = line.path_bytes
-        _, paths = self._call(line, deadline, proof, get_ephemerals(self._root))
-        line.path_bytes += sum(map(_size, paths)) - counted
+        counted = client.path_bytes
+        _, paths = self._call(client, deadline, proof, get_ephemerals(self._root))
+        client.path_bytes += sum(map(_size, paths)) - counted
         return {path.rpartition("/")[2] for path in paths}
 
     def close(self, session: str, deadline: float) -> None:
-        line = self._lines.get(session) or _Line(self._rotation.name, session)
-        line.closing = True
+        client = self._clients.get(session) or _Client(self._rotation.name, session)
+        client.closing = True
         with suppress(SessionGone):
-            self._call(line, deadline, Close())
-        self._drop(line)
+            self._call(client, deadline, Close())
+        self._drop(client)
 
     def claim(self, claim: Claim, unless: str | None, deadline: float) -> Record | None:
-        line = self._line(claim.session)
+        client = self._client(claim.session)
         key = f"{self._root}/{claim.key}"
         path = f"{key}/{claim.id}"
-        if line.path_bytes > _MOST_PATH_BYTES:
+        if client.path_bytes > _MOST_PATH_BYTES:
             raise ConfigError(
                 "this coordinator holds more names than ZooKeeper can safely end in one session: "
                 "use shorter names, or spread them over several coordinators"
             )
-        line.path_bytes += _size(path)
+        client.path_bytes += _size(path)
         record = None
         try:
             child = Create(path, claim.data.encode(), self._acl, _EPHEMERAL)
             if claim.shared:
-                record = self._join(line, claim, key, child, deadline)
+                record = self._join(client, claim, key, child, deadline)
             else:
-                record = self._take(line, claim, key, child, unless and f"{self._root}/{unless}", deadline)
+                record = self._take(client, claim, key, child, unless and f"{self._root}/{unless}", deadline)
             return record
         finally:
             if not record or record.id != claim.id:
-                line.path_bytes -= _size(path)
+                client.path_bytes -= _size(path)
 
     def _take(
-        self, line: _Line, claim: Claim, key: str, child: Create, unless: str | None, deadline: float
+        self, client: _Client, claim: Claim, key: str, child: Create, unless: str | None, deadline: float
     ) -> Record | None:
         steps = [Create(key, b"", self._acl, _CONTAINER), child]
         if unless:  # the only way to demand that a znode is absent
             steps += [Create(unless, b"", self._acl, _PERSISTENT), Delete(unless, _ANY_VERSION)]
         while True:
-            outcome = self._multi(line, deadline, steps)
+            outcome = self._multi(client, deadline, steps)
             if outcome.failed is None:
                 return Record(claim.id, outcome.zxid, claim.data)
             obstacle = steps[outcome.failed].path
             if isinstance(outcome.error, errors.NoNodeError):
-                self._make(line, obstacle.rpartition("/")[0], deadline)
+                self._make(client, obstacle.rpartition("/")[0], deadline)
                 continue
             # The failed transaction passed through the leader, so these reads need no sync.
-            (ids,) = self._call(line, deadline, GetChildren(obstacle, None))
+            (ids,) = self._call(client, deadline, GetChildren(obstacle, None))
             if _found(ids):
-                return next(iter(self._records(line, key, ids, deadline)), None) if obstacle == key else None
+                return next(iter(self._records(client, key, ids, deadline)), None) if obstacle == key else None
             if ids == []:  # left by a session that ended; the delete fails if a rival has moved in since
-                self._call(line, deadline, Delete(obstacle, _ANY_VERSION))
+                self._call(client, deadline, Delete(obstacle, _ANY_VERSION))
 
-    def _join(self, line: _Line, claim: Claim, key: str, child: Create, deadline: float) -> Record | None:
+    def _join(self, client: _Client, claim: Claim, key: str, child: Create, deadline: float) -> Record | None:
         while True:
-            (created,) = self._call(line, deadline, Create2(*child))
+            (created,) = self._call(client, deadline, Create2(*child))
             if isinstance(created, errors.NodeExistsError):
-                return next(iter(self._records(line, key, [claim.id], deadline)), None)
+                return next(iter(self._records(client, key, [claim.id], deadline)), None)
             if not isinstance(created, errors.NoNodeError):
                 return Record(claim.id, created[1].czxid, claim.data)
-            outcome = self._multi(line, deadline, [Create(key, b"", self._acl, _CONTAINER), child])
+            outcome = self._multi(client, deadline, [Create(key, b"", self._acl, _CONTAINER), child])
             if outcome.failed is None:
                 return Record(claim.id, outcome.zxid, claim.data)
             if isinstance(outcome.error, errors.NoNodeError):
-                self._make(line, key.rpartition("/")[0], deadline)
+                self._make(client, key.rpartition("/")[0], deadline)
 
     def release(self, claim: Claim, deadline: float) -> None:
         key = f"{self._root}/{claim.key}"
         steps = [Delete(f"{key}/{claim.id}", _ANY_VERSION), Delete(key, _ANY_VERSION)]
 
-        def delete(line: _Line) -> None:
-            if claim.shared or isinstance(self._multi(line, deadline, steps).error, errors.NotEmptyError):
-                self._call(line, deadline, *steps)  # the container stays if it has other children
+        def delete(client: _Client) -> None:
+            if claim.shared or isinstance(self._multi(client, deadline, steps).error, errors.NotEmptyError):
+                self._call(client, deadline, *steps)  # the container stays if it has other children
 
         # On the claim's own connection, the release cannot overtake it.
-        if line := self._lines.get(claim.session):
+        if client := self._clients.get(claim.session):
             with suppress(SessionGone):
-                delete(line)
-                line.path_bytes -= _size(steps[0].path) if claim.token else 0
+                delete(client)
+                client.path_bytes -= _size(steps[0].path) if claim.token else 0
                 return
         delete(self._observer)
 
@@ -207,18 +207,18 @@ class ZooKeeperBackend(Backend):
         key, path = f"{self._root}/{guard.key}", f"{self._root}/.values/{guard.key}"
         # Touching the key wakes its watchers.
         guarded = [CheckVersion(f"{key}/{guard.id}", _ANY_VERSION), SetData(key, b"", _ANY_VERSION)]
-        line = self._lines.get(guard.session, self._observer)
+        client = self._clients.get(guard.session, self._observer)
         with suppress(SessionGone):
             while True:
                 # The version fails a write that lands after a later one.
-                stat = _found(self._call(line, deadline, Exists(path, None))[0])
+                stat = _found(self._call(client, deadline, Exists(path, None))[0])
                 data = value.encode()
                 write = SetData(path, data, stat.version) if stat else Create(path, data, self._acl, _PERSISTENT)
-                outcome = self._multi(line, deadline, [*guarded, write])
+                outcome = self._multi(client, deadline, [*guarded, write])
                 if outcome.failed != len(guarded):
                     return outcome.failed is None
                 if isinstance(outcome.error, errors.NoNodeError):
-                    self._make(line, path.rpartition("/")[0], deadline)
+                    self._make(client, path.rpartition("/")[0], deadline)
         return False
 
     def keys(self, kind: str, deadline: float) -> Collection[str]:
@@ -252,37 +252,37 @@ class ZooKeeperBackend(Backend):
         return findings
 
     def disconnect(self) -> None:
-        watcher, observer, lines = self._watcher, self._observer, list(self._lines.values())
+        watcher, observer, clients = self._watcher, self._observer, list(self._clients.values())
         self._start()
         if observer.connection:  # its session holds nothing, and would else linger for a TTL
             with suppress(OSError):
                 observer.connection.call(now() + 0.1, Close())
-        for line in observer, *lines:
-            self._drop(line)
+        for client in observer, *clients:
+            self._drop(client)
         watcher.stop()
 
     def forked(self) -> None:
-        for line in self._observer, *self._lines.values():
-            if line.connection:
-                line.connection.forget()
+        for client in self._observer, *self._clients.values():
+            if client.connection:
+                client.connection.forget()
         self._watcher.abandon()
         self._start()
 
     def _start(self) -> None:
-        self._lines: dict[str, _Line] = {}
+        self._clients: dict[str, _Client] = {}
         # Reads and watches have a session of their own, so that they keep no claim alive and outlive every one.
-        self._observer = observer = _Line(self._rotation.name, notify=lambda path: self._notify(watcher, path))
+        self._observer = observer = _Client(self._rotation.name, notify=lambda path: self._notify(watcher, path))
         self._watcher = watcher = Watcher(lambda _: self._keep_watches(watcher, observer))
 
     def _notify(self, watcher: Watcher, path: str | None) -> None:
         if path is None:
-            watcher.ring()
+            watcher.interrupt()
         else:
             watcher.wake([path.removeprefix(f"{self._root}/")])
 
-    def _keep_watches(self, watcher: Watcher, line: _Line) -> None:
+    def _keep_watches(self, watcher: Watcher, client: _Client) -> None:
         """Keep one connection's watches equal to the topics, and notice when its server falls silent."""
-        connection = self._connect(line, now() + 5)
+        connection = self._connect(client, now() + 5)
         beat = connection.granted.time_out / 5000
         placed: set[str] = set()
         while not watcher.stopped and not connection.broken:
@@ -291,14 +291,14 @@ class ZooKeeperBackend(Backend):
             requests = [add_watch(f"{self._root}/{topic}") for topic in wanted - placed]
             requests += [remove_watches(f"{self._root}/{topic}") for topic in placed - wanted]
             if requests or (wanted and not fresh):
-                self._ask(line, connection, now() + max(beat, 1), requests or [Sync("/")])
+                self._ask(client, connection, now() + max(beat, 1), requests or [Sync("/")])
             placed = wanted
             watcher.wake(fresh)
             watcher.sleep(beat if placed else None)
         connection.close()  # it may have been made just as the watcher was stopped
 
-    def _records(self, line: _Line, key: str, ids: list[str], deadline: float) -> list[Record]:
-        nodes = self._call(line, deadline, *(GetData(f"{key}/{name}", None) for name in ids)) if ids else []
+    def _records(self, client: _Client, key: str, ids: list[str], deadline: float) -> list[Record]:
+        nodes = self._call(client, deadline, *(GetData(f"{key}/{name}", None) for name in ids)) if ids else []
         pairs = zip(ids, nodes, strict=True)
         return [Record(name, node[1].czxid, _text(node[0])) for name, node in pairs if _found(node)]
 
@@ -306,35 +306,35 @@ class ZooKeeperBackend(Backend):
         """A read that first lets its server catch up with the leader. None if there is no such znode."""
         return _found(self._call(self._observer, deadline, Sync("/"), request)[1])
 
-    def _make(self, line: _Line, path: str, deadline: float) -> None:
+    def _make(self, client: _Client, path: str, deadline: float) -> None:
         # From the leaf up, since creating an ancestor that exists needs rights on its parent all the same.
         create = Create(path, b"", self._acl, _PERSISTENT)
-        while isinstance(self._call(line, deadline, create)[0], errors.NoNodeError):
-            self._make(line, path.rpartition("/")[0], deadline)
+        while isinstance(self._call(client, deadline, create)[0], errors.NoNodeError):
+            self._make(client, path.rpartition("/")[0], deadline)
 
-    def _multi(self, line: _Line, deadline: float, steps: list[Any]) -> Outcome:
-        outcome: Outcome = self._call(line, deadline, Multi(steps))[0]
+    def _multi(self, client: _Client, deadline: float, steps: list[Any]) -> Outcome:
+        outcome: Outcome = self._call(client, deadline, Multi(steps))[0]
         return outcome
 
-    def _line(self, session: str) -> _Line:
-        return self._lines.get(session) or self._lines.setdefault(session, _Line(self._rotation.name, session))
+    def _client(self, session: str) -> _Client:
+        return self._clients.get(session) or self._clients.setdefault(session, _Client(self._rotation.name, session))
 
-    def _drop(self, line: _Line) -> None:
-        self._lines.pop(line.session or "", None)
-        if line.connection:
-            line.connection.close()
+    def _drop(self, client: _Client) -> None:
+        self._clients.pop(client.session or "", None)
+        if client.connection:
+            client.connection.close()
 
-    def _call(self, line: _Line, deadline: float, *requests: Any) -> list[Any]:
-        return self._ask(line, self._connect(line, deadline), deadline, requests)
+    def _call(self, client: _Client, deadline: float, *requests: Any) -> list[Any]:
+        return self._ask(client, self._connect(client, deadline), deadline, requests)
 
-    def _ask(self, line: _Line, connection: Connection, deadline: float, requests: Sequence[Any]) -> list[Any]:
+    def _ask(self, client: _Client, connection: Connection, deadline: float, requests: Sequence[Any]) -> list[Any]:
         """The results, among which the only errors are those that tell of a znode's state."""
         try:
             results = connection.call(deadline, *requests)
             for result in results:
                 error = result.error if isinstance(result, Outcome) else result
                 if isinstance(error, Exception) and not isinstance(error, _ANSWERS):
-                    raise self._translate(line, error) from error
+                    raise self._translate(client, error) from error
         except OSError as error:
             connection.close()
             raise self._rotation.failure(connection.endpoint, error) from error
@@ -345,9 +345,9 @@ class ZooKeeperBackend(Backend):
             raise
         return results
 
-    def _translate(self, line: _Line, error: Exception) -> Exception:
-        if isinstance(error, errors.SessionExpiredError) and line.session:
-            self._drop(line)
+    def _translate(self, client: _Client, error: Exception) -> Exception:
+        if isinstance(error, errors.SessionExpiredError) and client.session:
+            self._drop(client)
             return SessionGone()
         if isinstance(error, errors.NoAuthError | errors.AuthFailedError | errors.InvalidACLError):
             who = f"the user {self._url.username!r}" if self._login else "a client with no login"
@@ -365,35 +365,35 @@ class ZooKeeperBackend(Backend):
             return ConfigError(f"ZooKeeper refused the request ({type(error).__name__}): relax that server setting")
         return ConnectionError(str(error) or type(error).__name__)
 
-    def _connect(self, line: _Line, deadline: float) -> Connection:
-        if line.connection and not line.connection.broken:
-            return line.connection
-        return line.connecting.run(deadline, self._reconnect, line, deadline)
+    def _connect(self, client: _Client, deadline: float) -> Connection:
+        if client.connection and not client.connection.broken:
+            return client.connection
+        return client.connecting.run(deadline, self._reconnect, client, deadline)
 
-    def _reconnect(self, line: _Line, deadline: float) -> Connection:
+    def _reconnect(self, client: _Client, deadline: float) -> Connection:
         try:
-            if not line.connection or line.connection.broken:
-                line.connection = self._rotation.connect(lambda *where: self._dial(line, *where), deadline)
-            return line.connection
+            if not client.connection or client.connection.broken:
+                client.connection = self._rotation.connect(lambda *where: self._dial(client, *where), deadline)
+            return client.connection
         except SessionGone:
-            self._drop(line)
+            self._drop(client)
             raise
 
-    def _dial(self, line: _Line, endpoint: Endpoint, deadline: float) -> Connection:
-        number, password, timeout = (line.session or f"0:{'00' * 16}:{round(self.ttl * 1000)}").split(":")
+    def _dial(self, client: _Client, endpoint: Endpoint, deadline: float) -> Connection:
+        number, password, timeout = (client.session or f"0:{'00' * 16}:{round(self.ttl * 1000)}").split(":")
         hello = Connect(0, 0, min(int(timeout), 2**31 - 1), int(number), bytes.fromhex(password), False)
         tls = self._url.tls_context() if self._secure else None
-        if line.session and not line.closing:
+        if client.session and not client.closing:
             # Each server applies its own bounds to a session that it resumes, at once, whether or not its reply
             # arrives. The leases count on the timeout that was first granted, so a new session asks first.
             trial = hello._replace(session_id=0, passwd=bytes(16))
-            if Connection(endpoint, tls, trial, deadline, line.notify, closing=True).granted.time_out < int(timeout):
+            if Connection(endpoint, tls, trial, deadline, client.notify, closing=True).granted.time_out < int(timeout):
                 raise ConnectionError(f"{endpoint} would cut the session's timeout: give all one maxSessionTimeout")
-        connection = Connection(endpoint, tls, hello, deadline, line.notify, closing=line.closing)
+        connection = Connection(endpoint, tls, hello, deadline, client.notify, closing=client.closing)
         try:
             if self._login and (refusal := connection.call(deadline, self._login)[0]):
-                raise self._translate(line, refusal) from refusal
-            if line.session and connection.granted.time_out < int(timeout):
+                raise self._translate(client, refusal) from refusal
+            if client.session and connection.granted.time_out < int(timeout):
                 raise SessionGone  # another server behind the same address has cut it, so the leases must end now
         except BaseException:
             connection.close()

@@ -62,8 +62,8 @@ class Connection:
             self._socket.setblocking(False)
             # Resuming a session extends it. If the close waited for a reply, then while only replies are lost
             # each attempt to end the session would keep it alive.
-            goodbye = _REQUEST_HEADER.pack(8, 1, wire.Close.type) if closing else b""
-            self._send(wire.write_buffer(bytes(hello.serialize())) + goodbye, deadline)
+            close_request = _REQUEST_HEADER.pack(8, 1, wire.Close.type) if closing else b""
+            self._send(wire.write_buffer(bytes(hello.serialize())) + close_request, deadline)
             self._reply_by: float | None = deadline
             frames = self._frames()
             try:

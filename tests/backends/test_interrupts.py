@@ -1,4 +1,4 @@
-"""Ctrl-C at every point of a call leaves no lock taken, no turn lost and no reply for the wrong request."""
+"""Ctrl-C at every point of a call leaves no lock taken, no permit lost and no reply for the wrong request."""
 
 import gc
 import itertools
@@ -6,7 +6,7 @@ import sys
 
 from leaderlib.backends.postgresql import pool
 from leaderlib.backends.transport import http
-from leaderlib.backends.transport.turns import Turns
+from leaderlib.backends.transport.limit import ConcurrencyLimit
 from leaderlib.clock import now
 from tests.conformance.test_contract import soon
 from tests.waiting import in_thread
@@ -45,7 +45,7 @@ def interruptions(action):
 
 
 def test_a_backend_serves_other_threads_after_an_interrupt_anywhere_in_a_call(service, client_of, monkeypatch):
-    monkeypatch.setattr(http, "CONNECTIONS", 1)  # so that one lost turn shows
+    monkeypatch.setattr(http, "CONNECTIONS", 1)  # so that one lost permit shows
     monkeypatch.setattr(pool, "_SIZE", 1)
     client = client_of(service.url)
     backend, held = client.backend, client.take("lock/held")
@@ -63,7 +63,7 @@ def test_a_backend_serves_other_threads_after_an_interrupt_anywhere_in_a_call(se
         assert in_thread(look).result(20) == (True, "value")
 
 
-def test_an_interrupted_turn_is_given_back():
-    turns = Turns(1, "a server")
-    for _ in interruptions(lambda _: turns.run(now(), now)):
-        assert in_thread(turns.run, now(), now).result(20)
+def test_an_interrupted_call_gives_its_permit_back():
+    limit = ConcurrencyLimit(1, "a server")
+    for _ in interruptions(lambda _: limit.run(now(), now)):
+        assert in_thread(limit.run, now(), now).result(20)

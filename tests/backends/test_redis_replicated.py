@@ -200,7 +200,7 @@ def test_a_lease_and_its_waiter_follow_their_slot(connect_to, namespace):
         until(lambda: rival.ids("queue/x"))
 
         def halfway():
-            for _ in "open link", "new link":
+            for _ in "open connection", "new connection":
                 with pytest.raises(Unavailable, match="being moved"):
                     rival.claim(rival.new("lock/x"))
 

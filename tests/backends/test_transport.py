@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from leaderlib import ConfigError, Unavailable
-from leaderlib.backends.transport.turns import Turns
+from leaderlib.backends.transport.limit import ConcurrencyLimit
 from leaderlib.backends.transport.watcher import Watcher
 from leaderlib.clock import now
 from leaderlib.url import Endpoint
@@ -93,12 +93,12 @@ def test_watches_that_are_refused_warn_once_and_keep_waking(caplog):
     assert [record.levelno for record in caplog.records if "no right" in record.getMessage()] == [logging.WARNING]
 
 
-def test_a_call_waits_for_its_turn_until_its_deadline():
-    turns, started, finish = Turns(1, "etcd at a:1"), threading.Event(), threading.Event()
-    in_thread(turns.run, now(), lambda: started.set() or finish.wait(20))
+def test_a_call_over_the_limit_waits_until_its_deadline():
+    limit, started, finish = ConcurrencyLimit(1, "etcd at a:1"), threading.Event(), threading.Event()
+    in_thread(limit.run, now(), lambda: started.set() or finish.wait(20))
     assert started.wait(20)
     with pytest.raises(Unavailable, match=r"^cannot reach etcd at a:1 \(no answer in time\)$"):
-        turns.run(now() + 0.05, now)
-    waiting = in_thread(turns.run, now() + 20, now)
+        limit.run(now() + 0.05, now)
+    waiting = in_thread(limit.run, now() + 20, now)
     finish.set()
     assert waiting.result(10)

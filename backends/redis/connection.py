@@ -82,20 +82,20 @@ class Server:
         name = options.get("path") or Endpoint(options.get("host", "localhost"), options.get("port", 6379))
         return cls(str(name), partial(kind, **options, protocol=2))
 
-    def connect(self, commands: Sequence[Command], deadline: float) -> tuple[Link, list[Any]]:
-        """A new link that is logged in, and the replies to its first commands."""
+    def connect(self, commands: Sequence[Command], deadline: float) -> tuple[Connection, list[Any]]:
+        """A new connection that is logged in, and the replies to its first commands."""
         left = time_left(deadline)
-        connection = self._connection(socket_connect_timeout=left, socket_timeout=left)
+        opener = self._connection(socket_connect_timeout=left, socket_timeout=left)
         try:
-            connection.connect()
+            opener.connect()
         except (redis.RedisError, OSError) as error:
             raise self.failure(error) from error
-        link = Link(self, connection._sock)
-        connection._sock = None  # or redis-py would shut it when the Connection is collected
+        connection = Connection(self, opener._sock)
+        opener._sock = None  # or redis-py would shut it when its own object is collected
         try:
-            return link, link.ask([*self._login, *commands], deadline)[len(self._login) :]
+            return connection, connection.ask([*self._login, *commands], deadline)[len(self._login) :]
         except BaseException:
-            link.close()
+            connection.close()
             raise
 
     def failure(self, error: BaseException) -> LeaderlibError:
@@ -109,7 +109,7 @@ class Server:
         return tls_refusal(str(self), error) or unreachable(str(self), error)
 
     def refusal(self, error: hiredis.ReplyError) -> LeaderlibError:
-        """What an error reply means. Most pass with time, or with a new link.
+        """What an error reply means. Most pass with time, or with a new connection.
 
         Among those are LOADING, READONLY, BUSY, NOSCRIPT, MOVED, TRYAGAIN and CLUSTERDOWN.
         """
@@ -128,12 +128,12 @@ class Server:
         return Unavailable(f"{self} cannot serve now ({text})")
 
 
-class Link:
+class Connection:
     """For one thread at a time. After any exception it is out of step, and must be closed."""
 
     def __init__(self, server: Server, sock: socket.socket) -> None:
         self.server = server
-        self.pool: list[Link] = []
+        self.pool: list[Connection] = []
         """Where it lies while it is idle."""
         self.fd = sock.fileno()
         self._socket = sock

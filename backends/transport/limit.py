@@ -15,10 +15,10 @@ T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
 
-class Turns:
+class ConcurrencyLimit:
     """A semaphore, a condition or a lock with a timeout stays taken if an interrupt lands just after `acquire`.
 
-    Here a turn is a member of a set, so it can be given back without knowing whether it was taken.
+    Here a permit is a member of a set, so it can be given back without knowing whether it was taken.
     """
 
     def __init__(self, most: int, server: str) -> None:

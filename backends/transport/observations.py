@@ -7,7 +7,7 @@ import threading
 from leaderlib.clock import now
 
 
-class Sightings:
+class Observations:
     """For how long this process has seen each thing unchanged."""
 
     def __init__(self) -> None:
@@ -16,7 +16,7 @@ class Sightings:
         self._room = 1000
 
     def lapses_in(self, name: str, duration: float, version: int = 0) -> float:
-        """Seconds until `duration` has passed since the first sighting of this version. Counts as a sighting."""
+        """Seconds until `duration` has passed since the first observation of this version. Counts as an observation."""
         with self._lock:
             seen, lapses = self._seen.get(name, (None, 0.0))
             if seen != version:

@@ -9,7 +9,7 @@ from leaderlib.errors import ConfigError, Unavailable
 log = logging.getLogger("leaderlib")
 
 
-class Breaks:
+class WatchFailures:
     def __init__(self) -> None:
         self._warned = False
 
