@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import threading
+from _thread import RLock  # native even under gevent or eventlet, since a test's own thread takes it too
 from collections.abc import Callable, Collection, Sequence
 from typing import Self
 
@@ -18,7 +18,7 @@ class Store:
     """The state of one service. Keys and topics include their namespace."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = RLock()
         self.away = False
         self.numbers = itertools.count(1)
         self.expiries: dict[str, float] = {}
@@ -47,14 +47,13 @@ class Store:
 stores: dict[str, Store] = {}
 
 
-def _unreachable() -> Store:
-    """What a forked child has for each of its parent's services. A copy could only grant the same names again."""
-    store = Store()
-    store.away = True
-    return store
+def _forked() -> None:
+    """A forked child cannot reach its parent's services. A copy could only grant the same names again."""
+    for store in stores.values():
+        vars(store).update(vars(Store()), away=True)
 
 
-forks.on_fork(lambda: stores.update({name: _unreachable() for name in stores}))
+forks.on_fork(_forked)
 
 
 class MemoryBackend(Backend):
@@ -169,4 +168,4 @@ class MemoryBackend(Backend):
         """There is no connection."""
 
     def forked(self) -> None:
-        self.service = _unreachable()
+        """There is no thread either."""

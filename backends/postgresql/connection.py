@@ -13,6 +13,8 @@ from psycopg import pq
 from leaderlib.clock import now
 from leaderlib.url import Endpoint
 
+from ..transport.polling import new_poll
+
 Row = tuple[str, ...]
 
 
@@ -96,7 +98,7 @@ class Connection:
             raise TimeoutError
 
     def _ready(self, events: int, seconds: float) -> bool:
-        poll = select.poll()
+        poll = new_poll()
         poll.register(self._pq.socket, events)
         return bool(poll.poll(seconds * 1000))
 

@@ -24,6 +24,7 @@ from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
 from leaderlib.url import Endpoint, Url
 
 from ..transport.failures import tls_refusal, unreachable
+from ..transport.polling import Poll, new_poll
 from ..transport.sockets import connect
 from .scripts import Command
 
@@ -139,8 +140,8 @@ class Connection:
         self._socket = sock
         sock.setblocking(False)
         self._reader = hiredis.Reader(encoding="utf-8", errors="replace")
-        self._readable = select.poll()
-        self._readable.register(sock, select.POLLIN)
+        self._readable = new_poll()
+        self._readable.register(self.fd, select.POLLIN)
 
     def call(self, command: Command, deadline: float) -> Any:
         self.send(pack(command), deadline)
@@ -163,8 +164,8 @@ class Connection:
                 raise self.server.failure(error) from error
             if not request:
                 return
-            writable = select.poll()
-            writable.register(self._socket, select.POLLOUT)
+            writable = new_poll()
+            writable.register(self.fd, select.POLLOUT)
             self._wait(writable, deadline)
 
     def receive(self) -> None:
@@ -200,7 +201,7 @@ class Connection:
             self.receive()
         return reply
 
-    def _wait(self, ready: select.poll, deadline: float) -> None:
+    def _wait(self, ready: Poll, deadline: float) -> None:
         left = deadline - now()
         if not ready.poll(left * 1000 if left > 0 else 0):
             raise unreachable(str(self.server), TimeoutError())

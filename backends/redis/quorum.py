@@ -12,6 +12,7 @@ from leaderlib.clock import now
 from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
 
 from ..transport.failures import unreachable
+from ..transport.polling import new_poll
 from .connection import Connection, Server, pack
 from .scripts import Command
 
@@ -101,7 +102,7 @@ class Quorum:
     ) -> dict[Member, Any]:
         replies: dict[Member, Any] = {}
         asked: dict[int, tuple[Member, Connection]] = {}
-        ready = select.poll()
+        ready = new_poll()
         unasked, lingering = members, False
         self._dial_absent(members, needed)
         while True:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import fcntl
 import os
 import sqlite3
-import threading
 import time
 import weakref
+from _thread import RLock  # native even under gevent or eventlet, since a thread that forks takes these too
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -37,7 +37,7 @@ class Connection:
 
     def __init__(self, path: str, *, single_host: bool) -> None:
         self.path = path
-        self.lock = threading.RLock()
+        self.lock = RLock()
         self.files: Files | None = None
         """What it has open."""
         self._single_host = single_host
@@ -97,7 +97,7 @@ class Connection:
         if self._database:
             file = self.files.database if self.files else file_id(self.path)
             inherited.keep(self._database, file, busy=self._busy, whole=bool(self.files))
-        self._database, self.files, self.lock = None, None, threading.RLock()
+        self._database, self.files, self.lock = None, None, RLock()
         self._process, self._busy = os.getpid(), False
 
     def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:
@@ -204,9 +204,9 @@ def _name(error: Exception) -> str:
 
 
 _connections: weakref.WeakSet[Connection] = weakref.WeakSet()
-_census = threading.RLock()  # for `_connections`
-_opening = threading.RLock()  # for opening and closing. Taken after a connection's own lock, and before `_census`
-_forking = threading.RLock()  # keeps new connections from being made during a fork
+_census = RLock()  # for `_connections`
+_opening = RLock()  # for opening and closing. Taken after a connection's own lock, and before `_census`
+_forking = RLock()  # keeps new connections from being made during a fork
 _paused: list[Connection] = []
 _owner = os.getpid()
 
@@ -242,7 +242,7 @@ def _adopt() -> None:
     if _owner == os.getpid():
         return
     _owner = os.getpid()
-    _census, _opening, _forking = threading.RLock(), threading.RLock(), threading.RLock()
+    _census, _opening, _forking = RLock(), RLock(), RLock()
     _paused.clear()
     for connection in _all():
         connection.disown()

@@ -15,7 +15,8 @@ import httptools
 from leaderlib.clock import now
 from leaderlib.url import Endpoint
 
-from .sockets import connect
+from .polling import new_poll
+from .sockets import connect, shut_down
 
 if TYPE_CHECKING:
     from ssl import SSLContext
@@ -66,8 +67,8 @@ class Connection:
     @property
     def hung_up(self) -> bool:
         """An idle connection has something to read only when the server has closed it."""
-        poll = select.poll()
-        poll.register(self._socket, select.POLLIN)
+        poll = new_poll()
+        poll.register(self._socket.fileno(), select.POLLIN)
         return bool(poll.poll(0))
 
     def send(self, method: str, path: str, headers: str, body: str, deadline: float) -> None:
@@ -114,7 +115,7 @@ class Connection:
         """Make the thread that uses the connection fail at once."""
         self.aborted = True
         with self._closing, contextlib.suppress(OSError, AttributeError):
-            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # beneath TLS, whose state is that thread's
+            shut_down(self._socket)
 
     def close(self) -> None:
         with self._closing:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import queue
 import threading
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
 from typing import TypeVar, TypeVarTuple
 
 from leaderlib.clock import now
@@ -25,7 +25,7 @@ class ConcurrencyLimit:
         self._most, self._server = most, server
         self._calls: set[object] = set()
         self._lock = threading.Lock()
-        self._freed: SimpleQueue[None] = SimpleQueue()
+        self._freed: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def run(self, deadline: float, action: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         """Call `action` once fewer than `most` are running. Raises Unavailable if that is not so by the deadline."""
@@ -38,7 +38,7 @@ class ConcurrencyLimit:
                         break
                 try:
                     self._freed.get(timeout=max(deadline - now(), 0))
-                except Empty:
+                except queue.Empty:
                     raise unreachable(self._server, TimeoutError()) from None
             return action(*arguments)
         finally:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import _socket
 import contextlib
+import queue
 import socket
 import threading
 from collections.abc import Callable, Sequence
-from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 from leaderlib.clock import now
@@ -22,7 +23,7 @@ def connect(
     deadline: float,
     server_name: str | None = None,
     adopt: Callable[[socket.socket], None] = lambda _: None,
-    close: Callable[[socket.socket], None] = socket.socket.close,
+    close: Callable[[socket.socket], None] = lambda sock: sock.close(),
 ) -> socket.socket:
     """Raises OSError. For a caller that may abort it, `adopt` is shown each socket before that is waited on."""
     addresses = list(resolve(endpoint, deadline))
@@ -49,12 +50,20 @@ def connect(
                 raise
 
 
+def shut_down(sock: socket.socket) -> None:
+    """Make the thread that uses the socket fail at once. SSLSocket's own `shutdown` would fall back to plain text."""
+    if hasattr(sock, "cipher"):  # eventlet's class of sockets has no such method
+        getattr(socket.socket, "shutdown", _socket.socket.shutdown)(sock, socket.SHUT_RDWR)
+    else:
+        sock.shutdown(socket.SHUT_RDWR)
+
+
 def resolve(endpoint: Endpoint, deadline: float) -> Sequence[tuple[Any, ...]]:
     """What `socket.getaddrinfo` gives. Raises OSError."""
     host = endpoint.host.encode()  # text would load the IDNA codec
     with contextlib.suppress(socket.gaierror):
         return socket.getaddrinfo(host, endpoint.port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
-    answers: SimpleQueue[Sequence[tuple[Any, ...]] | OSError] = SimpleQueue()
+    answers: queue.SimpleQueue[Sequence[tuple[Any, ...]] | OSError] = queue.SimpleQueue()
 
     def look_up() -> None:
         try:
@@ -66,7 +75,7 @@ def resolve(endpoint: Endpoint, deadline: float) -> Sequence[tuple[Any, ...]]:
     threading.Thread(target=look_up, name="leaderlib-resolve", daemon=True).start()
     try:
         answer = answers.get(timeout=max(0, deadline - now()))
-    except Empty:
+    except queue.Empty:
         raise OSError("the host name was not resolved in time") from None
     if isinstance(answer, OSError):
         raise answer

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from leaderlib.clock import now
 
+from .polling import new_poll
 from .watch_failures import WatchFailures
 
 _PAUSE_AFTER_BREAK = 0.2
@@ -59,7 +60,7 @@ class Watcher:
 
     def sleep(self, seconds: float | None, *sockets: int) -> None:
         """For `serve`: wait for a new topic, `stop`, or something to read on one of `sockets`."""
-        poll = select.poll()
+        poll = new_poll()
         for descriptor in self._wakeup_reader.fileno(), *sockets:
             poll.register(descriptor, select.POLLIN)
         if self._wakeup_reader.fileno() in dict(poll.poll(None if seconds is None else max(seconds, 0) * 1000)):

@@ -6,14 +6,13 @@ expired session silently, it stays with a silent server for 2/3 of the TTL, and 
 
 from __future__ import annotations
 
+import queue
 import select
-import socket
 import ssl
 import struct
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
-from queue import Empty, SimpleQueue
 from typing import Any
 
 from kazoo.protocol import serialization as wire
@@ -22,7 +21,8 @@ from leaderlib.clock import now
 from leaderlib.contract import SessionGone
 from leaderlib.url import Endpoint
 
-from ..transport.sockets import connect
+from ..transport.polling import new_poll
+from ..transport.sockets import connect, shut_down
 from .requests import error_for
 
 _REQUEST_HEADER = struct.Struct("!iii")
@@ -54,7 +54,7 @@ class Connection:
         self.broken = False
         self._notify = notify
         self._xid = 0
-        self._waiting: dict[int, SimpleQueue[bytes | None]] = {}
+        self._waiting: dict[int, queue.SimpleQueue[bytes | None]] = {}
         self._sending = threading.Lock()
         self._tls = threading.Lock() if tls else nullcontext()  # OpenSSL cannot read and write at once
         self._socket = connect(endpoint, tls, deadline)
@@ -89,7 +89,7 @@ class Connection:
 
     def call(self, deadline: float, *requests: Any) -> list[Any]:
         """Send the requests together. Each result is kazoo's value for the reply, or its error, not raised."""
-        replies: SimpleQueue[bytes | None] = SimpleQueue()
+        replies: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         bodies = [(request.type, request.serialize()) for request in requests]
         with self._sending:
             packet = bytearray()
@@ -109,7 +109,7 @@ class Connection:
         for request in requests:  # ZooKeeper answers a session's requests in order
             try:
                 reply = replies.get(timeout=max(deadline - now(), 0))
-            except Empty:
+            except queue.Empty:
                 raise TimeoutError from None
             if reply is None:
                 raise ConnectionError("the connection was closed")
@@ -125,7 +125,7 @@ class Connection:
         """Fail the calls that are under way, and let the receiving thread end. The session stays."""
         self.broken = True
         with suppress(OSError):
-            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # SSLSocket's own would fall back to plain text
+            shut_down(self._socket)
 
     def forget(self) -> None:
         """In a forked child: drop this process's copy of the socket, and send nothing."""
@@ -141,8 +141,8 @@ class Connection:
                 self._await(select.POLLOUT, deadline)
 
     def _await(self, event: int, deadline: float | None) -> None:
-        poll = select.poll()
-        poll.register(self._socket, event)
+        poll = new_poll()
+        poll.register(self._socket.fileno(), event)
         if not poll.poll(None if deadline is None else max(deadline - now(), 0) * 1000):
             raise TimeoutError
 

@@ -1,0 +1,34 @@
+"""`select.poll`, also under eventlet, which deletes it and makes only `select.select` cooperative."""
+
+from __future__ import annotations
+
+import select
+from typing import Protocol
+
+
+class Poll(Protocol):
+    def register(self, descriptor: int, events: int, /) -> None: ...
+    def unregister(self, descriptor: int, /) -> None: ...
+    def poll(self, milliseconds: float | None, /) -> list[tuple[int, int]]: ...
+
+
+class _PollBySelect:
+    def __init__(self) -> None:
+        self._events: dict[int, int] = {}
+
+    def register(self, descriptor: int, events: int) -> None:
+        self._events[descriptor] = events
+
+    def unregister(self, descriptor: int) -> None:
+        del self._events[descriptor]
+
+    def poll(self, milliseconds: float | None) -> list[tuple[int, int]]:
+        readers = [each for each, events in self._events.items() if events & select.POLLIN]
+        writers = [each for each, events in self._events.items() if events & select.POLLOUT]
+        seconds = None if milliseconds is None else milliseconds / 1000
+        readable, writable, _ = select.select(readers, writers, [], seconds)
+        return [(each, select.POLLIN) for each in readable] + [(each, select.POLLOUT) for each in writable]
+
+
+def new_poll() -> Poll:
+    return select.poll() if hasattr(select, "poll") else _PollBySelect()
