@@ -30,19 +30,16 @@ _TARGETS = {scheme: target for schemes, target in _BUILT_IN.items() for scheme i
 
 def backend_for(url: Url) -> Backend:
     """Raises ConfigError for an unknown scheme, a missing client library, or a URL that the backend refuses."""
+    return backend_class(url).from_url(url)
+
+
+def backend_class(url: Url) -> type[Backend]:
     scheme = "postgresql" if url.scheme.startswith("postgresql+") else url.scheme  # SQLAlchemy names a driver
-    return _backend_class(scheme).from_url(url)
-
-
-def _backend_class(scheme: str) -> type[Backend]:
     if target := _TARGETS.get(scheme):
         try:
             backend = resolve_name(f"leaderlib.backends.{target}")
         except ImportError as error:
-            extra = target.partition(":")[0].partition(".")[0]
-            raise ConfigError(
-                f"{scheme}:// needs a client library ({error}): pip install 'leaderlib[{extra}]'"
-            ) from error
+            raise _missing(scheme, target.partition(":")[0].partition(".")[0], error) from error
     else:
         from importlib.metadata import entry_points
 
@@ -51,3 +48,15 @@ def _backend_class(scheme: str) -> type[Backend]:
             raise unknown("scheme", scheme, {*_TARGETS, *plugins.names})
         backend = plugins[scheme].load()
     return cast("type[Backend]", backend)
+
+
+def _missing(scheme: str, extra: str, error: ImportError) -> ConfigError:
+    from leaderlib.interpreter import is_frozen
+
+    if (error.name or "").partition(".")[0] == "leaderlib":
+        cure = "build it with all of leaderlib.backends and its data files" if is_frozen() else "reinstall leaderlib"
+        return ConfigError(f"this program lacks the backend for {scheme}:// ({error}): {cure}")
+    cure = "use a build of Python that has it" if extra == "sqlite" else f"pip install 'leaderlib[{extra}]'"
+    if is_frozen():
+        cure += ", and then build this program again"
+    return ConfigError(f"{scheme}:// needs a client library ({error}): {cure}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Sequence
 from hashlib import sha1
-from pathlib import Path
+from pkgutil import get_data
 from typing import Any, NamedTuple, Self
 
 from leaderlib.contract import WITNESS_SLACK, Claim, Record, claim_id
@@ -27,7 +27,8 @@ _CONSTANTS = {
     "LONGEST_GUARD": restart_guard.LONGEST * 1000,
 }
 _declarations = "".join(f"local {name} = {value}\n" for name, value in _CONSTANTS.items())
-_text = "".join(Path(__file__).with_name(name).read_text() for name in ("scripts.lua", "survey.lua"))
+# Through the importer, so that they are found in a zip archive too.
+_text = b"".join(get_data(__name__, name) or b"" for name in ("scripts.lua", "survey.lua")).decode()
 _preamble, *_sections = re.split(r"(?m)^--- (\w+).*", _text)
 
 

@@ -10,13 +10,13 @@ import queue
 import signal
 import sqlite3
 import subprocess
-import sys
 import tempfile
 import threading
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from leaderlib import interpreter
 from leaderlib.cli.arguments import connect
 from leaderlib.cli.timeline import Timeline
 from leaderlib.clock import now
@@ -94,8 +94,10 @@ class Fleet:
         self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
 
     def start(self, server: str, settings: Message) -> None:
+        arguments, environment = interpreter.command(interpreter.required_for("the demo"), "leaderlib.cli.demo_worker")
         process = self._processes[server] = subprocess.Popen(
-            [sys.executable, "-P", "-m", "leaderlib.cli.demo_worker"],
+            arguments,
+            env=environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

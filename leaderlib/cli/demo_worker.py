@@ -19,7 +19,7 @@ def say(event: str, **fields: object) -> None:
     print(json.dumps({"event": event, "at": now(), **fields}), flush=True)
 
 
-def main() -> None:
+def _serve() -> None:
     settings = json.loads(sys.stdin.readline())
     ledger = sqlite3.connect(settings.pop("ledger"), timeout=30)
     name = settings.pop("name")
@@ -55,8 +55,8 @@ def main() -> None:
         elector.run(settle)
 
 
-if __name__ == "__main__":
+def main() -> None:
     try:
-        main()
+        _serve()
     except leaderlib.LeaderlibError as error:
         say("failed", reason=str(error))

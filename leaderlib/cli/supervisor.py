@@ -114,11 +114,11 @@ def _supervise(
                 os.kill(command.pid, message)
 
 
-def serve(descriptor: int, allow_setuid: bool) -> None:
-    os.set_inheritable(descriptor, False)
-    wrapper = Connection(descriptor)
+def main(descriptor: str, allow_setuid: str) -> None:
+    os.set_inheritable(int(descriptor), False)
+    wrapper = Connection(int(descriptor))
     tree, wake_up = ProcessTree(), linux.WakeUp()
-    if not allow_setuid:
+    if allow_setuid != "True":
         tree.confine()
     children_changed, notifier = os.pipe()
     os.set_blocking(notifier, False)

@@ -11,7 +11,7 @@ import threading
 from multiprocessing import Pipe
 from pathlib import Path
 
-from leaderlib import guard
+from leaderlib import guard, interpreter
 from leaderlib.cli import supervisor
 from leaderlib.cli.process_tree import ProcessTree
 from leaderlib.cli.supervisor import Deadlines, Ended, Start
@@ -65,13 +65,16 @@ class Wrapper:
 
     def _start_supervisor(self) -> None:
         # Started ahead of the wait for the name, so that a standby takes over without Python's start-up time.
-        self._guard, pipe = guard.link.pin()
+        python = interpreter.required_for("supervising a command")
+        pipe = guard.current().pin()
         self._connection, theirs = Pipe()
         with theirs:
             for descriptor in pipe, theirs.fileno():
                 os.set_inheritable(descriptor, True)
-            code = f"from {supervisor.__name__} import serve; serve({theirs.fileno()}, {self._allow_setuid})"
-            self._supervisor = subprocess.Popen([sys.executable, "-P", "-c", code], close_fds=False, process_group=0)
+            arguments, environment = interpreter.command(
+                python, supervisor.__name__, theirs.fileno(), self._allow_setuid
+            )
+            self._supervisor = subprocess.Popen(arguments, env=environment, close_fds=False, process_group=0)
 
     def _pass_signals_on(self) -> None:
         while True:
@@ -121,7 +124,7 @@ class Wrapper:
             ended: Ended = self._connection.recv()
         except (EOFError, ConnectionError):
             self._supervisor.wait()  # from now on its children are ours
-            self._tree.kill(spare=self._guard)
+            self._tree.kill(spare=guard.current().pid)
             hold.lose("the process that supervised its command was killed")
             return Ended(-signal.SIGKILL, cut_short=True)
         finally:
@@ -134,4 +137,4 @@ class Wrapper:
         self._connection.close()
         self._supervisor.kill()
         self._supervisor.wait()
-        guard.link.dismiss()
+        guard.current().stop()

@@ -103,7 +103,9 @@ def test_the_whole_tree_is_dead_before_a_successor_starts(cli, connect, fault):
     coordinator = connect()
     successor = in_thread(lambda: coordinator.elector("job").acquire() and [is_dead(process) for process in tree])
     until_queued(coordinator, "job")
-    (supervisor,) = (child for child in psutil.Process(wrapper.pid).children() if "supervisor" in child.cmdline()[-1])
+    (supervisor,) = (
+        child for child in psutil.Process(wrapper.pid).children() if "leaderlib.cli.supervisor" in child.cmdline()
+    )
     {
         "evicted": lambda: cli("evict", "job"),
         "frozen": lambda: wrapper.signal(signal.SIGSTOP),

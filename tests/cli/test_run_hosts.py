@@ -53,7 +53,7 @@ def tree_is_dead_at_takeover(connect, tmp_path):
         try:
             successor = in_thread(lambda: coordinator.elector("job").acquire() and is_dead())
             until_queued(coordinator, "job")
-            supervisor = next(each for each in processes if "import serve" in each.cmdline()[-1])
+            supervisor = next(each for each in processes if "leaderlib.cli.supervisor" in each.cmdline())
             fault(supervisor.parent(), supervisor)
             return successor.result(60)
         finally:
