@@ -26,7 +26,7 @@ def blocks(kind, pages=PAGES):
 
 
 def recipe(kind):
-    (code,) = blocks(kind, [ROOT / "docs/scheduling.md"]).values()
+    (code,) = blocks(kind, [ROOT / "docs/scheduling.md", ROOT / "docs/hosts.md"]).values()
     return code
 
 
