@@ -2,29 +2,53 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import os
 from _thread import RLock  # native even under gevent or eventlet, since a test's own thread takes it too
 from collections.abc import Callable, Collection, Sequence
 from typing import Self
 
-from leaderlib import forks
-from leaderlib.clock import now
+from leaderlib import clock, forks
 from leaderlib.contract import Backend, Claim, Grant, Record, SessionGone
 from leaderlib.errors import ConfigError, Unavailable
 from leaderlib.url import Url
 
 
+@functools.cache
+def _boot_time() -> float:
+    """The wall clock's time when `clock.now` was 0. The kernel dates a new pipe, and no test can move its clock."""
+    reader, writer = os.pipe()
+    try:
+        return os.fstat(reader).st_mtime - clock.now()
+    finally:
+        os.close(reader)
+        os.close(writer)
+
+
+def _wall_clock() -> float:
+    """Seconds since 1970. It never steps within a process."""
+    return _boot_time() + clock.now()
+
+
 class Store:
     """The state of one service. Keys and topics include their namespace."""
 
-    def __init__(self) -> None:
+    def __init__(self, now: Callable[[], float] = _wall_clock) -> None:
+        self.now = now
         self.lock = RLock()
         self.away = False
         self.numbers = itertools.count(1)
+        self.last_token = 0
         self.expiries: dict[str, float] = {}
         self.claims: dict[str, dict[str, tuple[str, Record]]] = {}
         self.values: dict[str, str] = {}
         self.watches: dict[str, dict[object, Callable[[], None]]] = {}
+
+    def next_token(self) -> int:
+        """The time in microseconds, since a fence in a test database may outlive this store."""
+        self.last_token = max(self.last_token + 1, int(self.now() * 1e6))
+        return self.last_token
 
     def wake(self, *topics: str) -> None:
         for topic in topics:
@@ -59,10 +83,10 @@ forks.on_fork(_forked)
 class MemoryBackend(Backend):
     retry_outages = False
 
-    def __init__(self, name: str = "") -> None:
+    def __init__(self, name: str = "", *, store: Store | None = None) -> None:
         forks.check()
         self.name = name
-        self.service = stores.setdefault(name, Store())
+        self.service = store or stores.setdefault(name, Store())
 
     @classmethod
     def from_url(cls, url: Url) -> Self:
@@ -76,7 +100,8 @@ class MemoryBackend(Backend):
         store = self.service
         if store.away:
             raise Unavailable(f"cannot reach memory://{self.name} (a simulated outage)")
-        for session in [session for session, expiry in store.expiries.items() if expiry <= now()]:
+        now = store.now()
+        for session in [session for session, expiry in store.expiries.items() if expiry <= now]:
             store.end(session)
         return store
 
@@ -87,7 +112,7 @@ class MemoryBackend(Backend):
         with self.service.lock:
             store = self._reach()
             session = str(next(store.numbers))
-            store.expiries[session] = now() + self.ttl
+            store.expiries[session] = store.now() + self.ttl
             return Grant(session, self.ttl)
 
     def renew(self, session: str, claims: Sequence[Claim], deadline: float) -> Collection[str]:
@@ -95,7 +120,7 @@ class MemoryBackend(Backend):
             store = self._reach()
             if session not in store.expiries:
                 raise SessionGone
-            store.expiries[session] = now() + self.ttl
+            store.expiries[session] = store.now() + self.ttl
             return [claim.id for claim in claims if claim.id in store.claims.get(self._path(claim.key), ())]
 
     def close(self, session: str, deadline: float) -> None:
@@ -114,7 +139,7 @@ class MemoryBackend(Backend):
                 return self._record(*standing.get(claim.id) or next(iter(standing.values())))
             if unless and self._path(unless) in store.claims:
                 return None
-            record = Record(claim.id, next(store.numbers), claim.data)
+            record = Record(claim.id, store.next_token(), claim.data)
             store.claims.setdefault(key, {})[claim.id] = claim.session, record
             store.wake(key)
             return record
@@ -130,7 +155,7 @@ class MemoryBackend(Backend):
             return [self._record(*entry) for entry in store.claims.get(self._path(key), {}).values()]
 
     def _record(self, session: str, record: Record) -> Record:
-        return record._replace(expires_in=self.service.expiries[session] - now())
+        return record._replace(expires_in=self.service.expiries[session] - self.service.now())
 
     def load(self, key: str, deadline: float) -> str | None:
         with self.service.lock:
