@@ -123,7 +123,7 @@ class Worker:
 
         with self.lock(name):
             for count, each in enumerate(coordinators, 1):
-                backend = each._engine().backend
+                backend = each._engine().service._backend
                 for method in "claim", "release", "read", "watch":
                     setattr(backend, method, counted(getattr(backend, method)))
                 if type(backend).ids.__qualname__ != "Backend.ids":  # which calls read
@@ -175,7 +175,7 @@ class Worker:
         self.electors = [self.lock.__self__.elector(name) for name in names]
         for elector in self.electors:
             elector.start()
-        while len(engine.watches._bells) < len(names):
+        while len(engine.watches._wakeups) < len(names):
             assert all(elector._campaign.running for elector in self.electors), "a campaign has ended"
             time.sleep(0.1)
         threads = threading.active_count()

@@ -36,6 +36,16 @@ def is_async(function: Callable[..., object]) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
+def check_callback(callback: Callable[..., object], what: str) -> None:
+    if not callable(callback):
+        raise TypeError(f"{what} takes a function, not {type(callback).__name__}")
+    if is_async(callback):
+        raise TypeError(
+            f"{what} takes a plain function, since it is called outside any event loop: to reach one, pass a function "
+            "that calls asyncio.run_coroutine_threadsafe"
+        )
+
+
 def check_call(function: Callable[..., object], /, *arguments: object, **keywords: object) -> None:
     """Raises now the TypeError that a loop would otherwise log and retry for ever."""
     import inspect

@@ -11,14 +11,15 @@ from functools import partial
 from typing import Self, TypeVar
 
 from leaderlib import forks, records
-from leaderlib.checks import check_flag
+from leaderlib.checks import check_callback, check_flag
 from leaderlib.contract import Backend
-from leaderlib.core.drivers import THREAD, run
 from leaderlib.core.engine import Engine
 from leaderlib.core.lease import patience
+from leaderlib.core.runtime import run
 from leaderlib.durations import Duration, seconds
 from leaderlib.errors import ConfigError
 from leaderlib.events import Event
+from leaderlib.holder import Holder
 from leaderlib.recipes.elector import Elector
 from leaderlib.recipes.eviction import evict
 from leaderlib.recipes.group import Group
@@ -26,10 +27,9 @@ from leaderlib.recipes.jobs.decorator import JobDecorator, decorator
 from leaderlib.recipes.jobs.retries import DEFAULT_ATTEMPTS, DEFAULT_DELAY, Retries
 from leaderlib.recipes.jobs.runner import Schedule
 from leaderlib.recipes.jobs.slots import Slots
-from leaderlib.recipes.lock import Lock, LockAll, key_of, terms_of
+from leaderlib.recipes.lock import Lock, LockAll, key_of, options_of
 from leaderlib.recipes.partitions import Follow, Partitions
 from leaderlib.recipes.singleton import Singleton
-from leaderlib.records import Holder
 from leaderlib.schemes import backend_for
 from leaderlib.url import Url
 
@@ -45,17 +45,15 @@ class Coordinator:
 
     def __init__(self, engine: Engine) -> None:
         self._current = engine
-        # Dropped without close(), it keeps its session only for as long as a lease needs it.
-        weakref.finalize(self, setattr, engine, "idle_seconds", 0).atexit = False
+        weakref.finalize(self, engine.close_when_unused).atexit = False
 
     def __repr__(self) -> str:
-        backend = self._current.backend
-        return f"<Coordinator {type(backend).__name__} namespace={backend.namespace!r}>"
+        return f"<Coordinator {self._current.service}>"
 
     def _engine(self) -> Engine:
         forks.check()
-        while self._current.heir:
-            self._current = self._current.heir
+        while self._current.successor:
+            self._current = self._current.successor
         return self._current
 
     @property
@@ -66,7 +64,7 @@ class Coordinator:
     @property
     def granted_ttl(self) -> float | None:
         """The TTL that the service really granted, or None before the first claim."""
-        session = self._engine().session
+        session = self._engine().sessions.current
         return session.ttl if session else None
 
     def lock(self, name: str, *, timeout: Duration | None = None, max_hold: Duration | None = None) -> Lock:
@@ -76,13 +74,13 @@ class Coordinator:
         in an outage, and Deadlock for a wait that cannot end. Leaving raises LeaseLost if the lease was lost
         inside, as it is after `max_hold`.
         """
-        return Lock(self._engine, name, terms_of(timeout, max_hold))
+        return Lock(self._engine, name, options_of(timeout, max_hold))
 
     def lock_all(
         self, names: Iterable[str], *, timeout: Duration | None = None, max_hold: Duration | None = None
     ) -> LockAll:
         """Like `lock`, for all of the names or none, taken in one global order. Yields {name: lease}."""
-        return LockAll(self._engine, names, terms_of(timeout, max_hold))
+        return LockAll(self._engine, names, options_of(timeout, max_hold))
 
     @property
     def singleton(self) -> Singleton:
@@ -128,17 +126,17 @@ class Coordinator:
 
         Raises Busy after `timeout`.
         """
-        return run(evict(self._engine(), THREAD, key_of(name), patience(timeout)))
+        engine = self._engine()
+        return run(evict(engine, engine.runtime.blocking, key_of(name), patience(timeout)))
 
     async def aevict(self, name: str, *, timeout: Duration | None = None) -> Holder | None:
         engine = self._engine()
-        return await evict(engine, engine.loop_driver, key_of(name), patience(timeout))
+        return await evict(engine, engine.runtime.on_loop, key_of(name), patience(timeout))
 
     def on_event(self, hook: Hook) -> Hook:
         """Call `hook(event)` from now on; usable as a decorator. It should be quick. If it raises, that is logged."""
-        if not callable(hook):
-            raise TypeError(f"the hook must be a function that takes an Event, not {type(hook).__name__}")
-        self._engine().hooks.append(hook)
+        check_callback(hook, "on_event")
+        self._engine().reporter.hooks.append(hook)
         return hook
 
     def close(self) -> None:
@@ -147,7 +145,7 @@ class Coordinator:
 
     async def aclose(self) -> None:
         engine = self._engine()
-        await engine.loop_driver.call_user(engine.close)
+        await engine.runtime.on_loop.call_user(engine.close)
 
     def __enter__(self) -> Self:
         return self
@@ -206,7 +204,7 @@ def connect(
             raise ConfigError("fast_failover needs a URL, because another process has to reach the service")
         guard = Guarded(url, space, lifetime)
     backend.bind(space, lifetime)
-    return Coordinator(Engine(backend, identity, timeout, [], guard))
+    return Coordinator(Engine(backend, identity=identity, connect_timeout=timeout, guard=guard))
 
 
 def _namespace(text: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from types import CoroutineType
 from typing import Literal, NamedTuple, TypeVar
 
 log = logging.getLogger("leaderlib")
@@ -27,7 +28,9 @@ class Event(NamedTuple):
 def call_quietly(callback: Callable[[T], object], argument: T) -> bool:
     """Call user code whose failure has no caller to go to. Says whether it returned."""
     try:
-        callback(argument)
+        if isinstance(result := callback(argument), CoroutineType):
+            result.close()
+            raise TypeError("it returned a coroutine, which nothing awaits: use asyncio.run_coroutine_threadsafe")
     except Exception:
         log.exception("the callback %r raised", callback)
         return False

@@ -5,24 +5,17 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import quote, unquote
 
 from leaderlib.contract import Record
+from leaderlib.holder import Holder
 
 FORMAT = 1
 MAX_NAME_BYTES = 1024
 MAX_VALUE_BYTES = 16 * 1024
 
 _is_plain = re.compile(r"[\w-][\w.-]{0,1023}", re.ASCII).fullmatch
-
-
-class Holder(NamedTuple):
-    """Who has a name, or is a member of a group."""
-
-    identity: str
-    token: int
-    value: str
 
 
 def check_text(text: str, what: str, most_bytes: int) -> str:

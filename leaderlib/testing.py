@@ -9,12 +9,10 @@ from typing import Any, Self, cast
 
 from leaderlib import coordinator
 from leaderlib.coordinator import Coordinator
-from leaderlib.core import lifetime
-from leaderlib.core.drivers import THREAD, run
 from leaderlib.core.engine import Engine
-from leaderlib.core.hold import Hold
-from leaderlib.core.lease import Lease
-from leaderlib.records import Holder
+from leaderlib.core.lease import Lease, ManagedLease
+from leaderlib.core.runtime import lifetime, run
+from leaderlib.holder import Holder
 from leaderlib.schemes import backend_for
 from leaderlib.url import Url
 
@@ -53,12 +51,12 @@ class FakeService:
 
     def lose(self, name: str) -> None:
         """Make the lease on `name` lost, and the name free. Raises LookupError if nobody has it."""
-        holds = [hold for hold in self._holds() if hold.name == name]
-        if not holds:
+        leases = [lease for lease in self._leases() if lease.name == name]
+        if not leases:
             raise LookupError(f"nobody holds {name!r} on {self.url}")
-        for hold in holds:
-            hold.lose("the test took it away")
-            run(hold.release(THREAD))
+        for lease in leases:
+            lease.lose("the test took it away")
+            run(lease.release(lease.runtime.blocking))
 
     @contextlib.contextmanager
     def held(self, name: str, *, identity: str = "another", value: str = "") -> Iterator[Lease]:
@@ -72,7 +70,7 @@ class FakeService:
         self._store.away = True
         try:
             for engine in self._engines() if lose_leases else ():
-                for session in engine.sessions.copy():
+                for session in engine.sessions.all():
                     session.end("it could not be renewed in time")
                     with self._store.lock:
                         self._store.end(session.id)
@@ -80,11 +78,13 @@ class FakeService:
         finally:
             self._store.away = False
             for engine in self._engines():
-                engine.flush(float("inf"))
+                engine.flush()
 
     def _engines(self) -> list[Engine]:
-        return [engine for engine in list(lifetime.engines) if getattr(engine.backend, "service", None) is self._store]
+        engines = [each for each in list(lifetime.resources) if isinstance(each, Engine)]
+        return [engine for engine in engines if getattr(engine.service._backend, "service", None) is self._store]
 
-    def _holds(self) -> list[Hold]:
-        sessions = [session for engine in self._engines() for session in engine.sessions.copy()]
-        return [hold for session in sessions for hold in session.holds() if not hold.over]
+    def _leases(self) -> list[ManagedLease]:
+        sessions = [session for engine in self._engines() for session in engine.sessions.all()]
+        leases = [cast(ManagedLease, lease) for session in sessions for lease in session.leases.copy().values()]
+        return [lease for lease in leases if lease.remaining()]

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import settings
 
 import leaderlib
-from leaderlib.core import queue
+from leaderlib.core.waiting import tickets
 from leaderlib.testing import FakeService
 from tests.children import LEADERLIB, Child
 from tests.servers import SERVICES, service_class
@@ -132,7 +132,7 @@ def cli(service, namespace, children):
 @pytest.fixture
 def patient_queue(monkeypatch):
     """For tests of the order of waiters: one that a busy machine holds up is not passed over as frozen."""
-    monkeypatch.setattr(queue, "GRACE", 10)
+    monkeypatch.setattr(tickets, "GRACE", 10)
 
 
 @pytest.fixture

@@ -55,8 +55,17 @@ def stopwatch():
 
 def records(coordinator, key):
     """The ids that stand under a key of the stored format."""
-    return coordinator._engine().backend.ids(key, now() + 10)
+    return coordinator._engine().service._backend.ids(key, now() + 10)
 
 
 def until_queued(coordinator, name, count=1):
     until(lambda: len(records(coordinator, f"queue/{name}")) == count, 60)
+
+
+def remembered(coordinator):
+    """What the core still has of waiters and leases."""
+    engine = coordinator._engine()
+    ledgers = [session.ledger for session in engine.sessions.all()]
+    tables = [engine.queues.holders, engine.queues._tickets, engine.queues._ticket_of, engine.watches._wakeups]
+    tables += [ledger.wanted for ledger in ledgers] + [ledger.orphans for ledger in ledgers]
+    return [entry for table in tables for entry in list(table)]

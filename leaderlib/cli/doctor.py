@@ -16,8 +16,8 @@ from leaderlib.cli.exits import BAD_CONFIGURATION, UNAVAILABLE, complain
 from leaderlib.cli.tables import show
 from leaderlib.clock import now
 from leaderlib.contract import Finding, NotYet, SessionGone
-from leaderlib.core.drivers import THREAD, run
 from leaderlib.core.engine import Engine
+from leaderlib.core.runtime import run
 from leaderlib.errors import ConfigError, Unavailable
 
 T = TypeVar("T")
@@ -52,40 +52,40 @@ def main(options: Namespace) -> int:
 
 
 def _examine(engine: Engine) -> Iterator[Finding]:
-    backend = engine.backend
+    service = engine.service
 
     def ask(request: Callable[..., T], *arguments: object) -> T:
-        return run(engine.ask(THREAD, request, *arguments))
+        return run(engine.service.ask(engine.runtime.blocking, request, *arguments))
 
-    ask(backend.read, KEY)
+    ask(service.read, KEY)
     started = now()
-    ask(backend.read, KEY)
+    ask(service.read, KEY)
     yield Finding("reach", f"a read takes {(now() - started) * 1000:.1f} ms")
-    yield from ask(backend.diagnose)
+    yield from ask(service.diagnose)
 
-    session = ask(engine.live_session)
+    session = ask(engine.sessions.open)
     granted = session.ttl
-    cure = "" if 0.95 < granted / backend.ttl < 1.05 else f"ask for ttl={granted:g}, or change the service's limits"
-    yield Finding("TTL", f"asked for {backend.ttl:g} s, granted {granted:g} s", cure)
+    cure = "" if 0.95 < granted / service.ttl < 1.05 else f"ask for ttl={granted:g}, or change the service's limits"
+    yield Finding("TTL", f"asked for {service.ttl:g} s, granted {granted:g} s", cure)
 
-    stake = session.stake(KEY, session.new_id(), engine.body)
+    claim = session.new_claim(KEY, engine.body)
     woken = threading.Event()
-    backend.watch(KEY, woken.set)
+    service.watch(KEY, woken.set)
     try:
-        watching = woken.wait(engine.connect_timeout)
+        watching = woken.wait(engine.service.connect_timeout)
         woken.clear()
-        _patiently(partial(ask, session.claim, stake, None))
-        if not stake.token:
+        _patiently(partial(ask, session.send, claim, None))
+        if not claim.token:
             yield Finding("claim", "another doctor is at work", "run doctor again")
             return
-        ask(backend.renew, session.id, [stake])
-        ask(backend.survey, {})
-        ask(backend.store, stake, records.dump())
-        ask(backend.load, KEY)
-        ask(backend.keys, "doctor")
-        ask(backend.release, stake)
-        yield Finding("rights", f"may claim, renew, store, list and release (token {stake.token})")
-        if watching and woken.wait(engine.connect_timeout):
+        ask(service.renew, session.id, [claim])
+        ask(service.survey, {})
+        ask(service.store, claim, records.dump())
+        ask(service.load, KEY)
+        ask(service.keys, "doctor")
+        ask(service.release, claim)
+        yield Finding("rights", f"may claim, renew, store, list and release (token {claim.token})")
+        if watching and woken.wait(engine.service.connect_timeout):
             yield Finding("notifications", "a change wakes its watchers")
         else:
             cure = "grant the right to watch or subscribe, and check any proxy between; until then handovers are slow"
@@ -93,7 +93,7 @@ def _examine(engine: Engine) -> Iterator[Finding]:
     except NotYet as delay:
         yield Finding("claim", f"not tried, since {delay}", "take a lock, which waits that out, and run doctor again")
     finally:
-        backend.unwatch(KEY)
+        service.unwatch(KEY)
 
 
 def _patiently(claim: Callable[[], object]) -> None:

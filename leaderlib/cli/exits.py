@@ -25,7 +25,7 @@ def die_of(number: int) -> int:
     """End by a signal, so that a shell sees what it would have seen without us. Process 1 gets a status instead."""
     import resource
 
-    from leaderlib.core import lifetime
+    from leaderlib.core.runtime import lifetime
 
     lifetime.close_all()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file of ours would replace the command's

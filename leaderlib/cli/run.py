@@ -12,12 +12,10 @@ from leaderlib.cli.exits import LEASE_LOST, complain, die_of
 from leaderlib.cli.wrapper import Wrapper
 from leaderlib.clock import now
 from leaderlib.contract import Refused
-from leaderlib.core.acquisition import Terms
-from leaderlib.core.drivers import FOREVER, THREAD, run
 from leaderlib.core.engine import Engine
-from leaderlib.core.hold import Hold
-from leaderlib.core.lease import patience
-from leaderlib.core.retry import Stopped
+from leaderlib.core.lease import ManagedLease, patience
+from leaderlib.core.runtime import FOREVER, Stopped, run
+from leaderlib.core.waiting import Options
 from leaderlib.errors import ConfigError, LeaseLost, Unavailable
 from leaderlib.recipes.campaign import Campaign
 from leaderlib.recipes.jobs.attempt import Attempt
@@ -77,7 +75,7 @@ class _Command:
     def serve(self, schedule: Schedule) -> None:
         campaign = Campaign(self._engine)
         self._wrapper.stop.listen(campaign.set)
-        run(Server(campaign, THREAD, schedule, self._attempt, cancel=False).run())
+        run(Server(campaign, self._engine.runtime.blocking, schedule, self._attempt, cancel=False).run())
 
     def run_once(self, name: str, schedule: Schedule | None, timeout: float, *, through_outages: bool) -> None:
         engine, stop, end = self._engine, self._wrapper.stop, now() + timeout
@@ -85,10 +83,23 @@ class _Command:
         while True:
             try:
                 if schedule:
-                    run(Call(engine, THREAD, schedule, self._attempt, cancel=False, stop=stop).run(timeout))
+                    run(
+                        Call(
+                            engine, self._engine.runtime.blocking, schedule, self._attempt, cancel=False, stop=stop
+                        ).run(timeout)
+                    )
                 else:
-                    terms = Terms(timeout, tireless=timeout == FOREVER)
-                    run(under_lock(engine, THREAD, name, terms, partial(self._execute, variables={}), stop=stop))
+                    options = Options(timeout, retry_forever=timeout == FOREVER)
+                    run(
+                        under_lock(
+                            engine,
+                            self._engine.runtime.blocking,
+                            name,
+                            options,
+                            partial(self._execute, variables={}),
+                            stop=stop,
+                        )
+                    )
                 return
             except (Unavailable, Refused, LeaseLost) as error:
                 if self._ran or not through_outages or now() >= end:
@@ -96,7 +107,7 @@ class _Command:
                 if isinstance(error, Refused) and str(error) != refusal:  # the log has the other errors
                     refusal = str(error)
                     complain(f"{refusal}; trying again")
-            if run(THREAD.sleep(min(end - now(), 1), stop)):
+            if engine.runtime.sleep(min(end - now(), 1), stop):
                 raise Stopped
             timeout = max(end - now(), 0)
 
@@ -104,16 +115,16 @@ class _Command:
         this = attempt.entry.run
         variables = {"LEADERLIB_SLOT": this.slot.isoformat(), "LEADERLIB_ATTEMPT": str(this.attempt)}
         try:
-            await self._execute(attempt.hold, variables)
+            await self._execute(attempt.lease, variables)
         except CommandFailed:
             # A signal to the whole process group can end the command before the wrapper has seen its own.
-            await THREAD.sleep(0.1, attempt.hold)
+            await self._engine.runtime.blocking.sleep(0.1, attempt.lease)
             raise
 
-    async def _execute(self, hold: Hold, variables: dict[str, str]) -> None:
-        ended = self._wrapper.execute(hold, variables)
+    async def _execute(self, lease: ManagedLease, variables: dict[str, str]) -> None:
+        ended = self._wrapper.execute(lease, variables)
         self._ran = True
-        hold.check()
+        lease.check()
         if ended.complaint:
             complain(f"cannot run {self._program!r}: {ended.complaint}")
         if ended.status:

@@ -9,8 +9,8 @@ from typing import Any
 from leaderlib.cli.arguments import connect
 from leaderlib.cli.exits import complain, printable
 from leaderlib.cli.tables import show
-from leaderlib.core.drivers import THREAD, run
 from leaderlib.core.engine import Engine
+from leaderlib.core.runtime import run
 from leaderlib.recipes.jobs import history
 from leaderlib.recipes.partitions import assignment
 from leaderlib.records import alive, encode, holder_of, name_of
@@ -31,22 +31,24 @@ def main(options: Namespace) -> int:
 
 
 def _gather(engine: Engine, only: str | None) -> Report:
-    backend = engine.backend
+    service = engine.service
 
     def keys(kind: str) -> list[str]:
         if only is not None:
             return [f"{kind}/{encode(only)}"]
-        return sorted(run(engine.ask(THREAD, backend.keys, kind)))
+        return sorted(run(engine.service.ask(engine.runtime.blocking, service.keys, kind)))
 
     def holders(key: str) -> list[dict[str, Any]]:
-        found = sorted(alive(run(engine.ask(THREAD, backend.read, key))), key=lambda record: record.token)
+        found = sorted(
+            alive(run(engine.service.ask(engine.runtime.blocking, service.read, key))), key=lambda record: record.token
+        )
         return [holder_of(record)._asdict() for record in found]
 
     report: Report = {"holders": [], "jobs": [], "groups": [], "partitions": []}
     for key in keys("lock"):
         report["holders"] += [{"name": name_of(key), **holder} for holder in holders(key)]
         try:
-            if last := run(history.last_run(engine, THREAD, key)):
+            if last := run(history.last_run(engine, engine.runtime.blocking, key)):
                 report["jobs"].append({"name": name_of(key), **history.to_json(last)})
         except history.BadHistory as error:  # one job must not hide the others
             complain(str(error))
@@ -55,7 +57,7 @@ def _gather(engine: Engine, only: str | None) -> Report:
         if members := holders(key):
             report["groups"].append({"name": name_of(key), "members": members})
     for key in keys("controller"):
-        if stored := assignment.parse(run(engine.ask(THREAD, backend.load, key))):
+        if stored := assignment.parse(run(engine.service.ask(engine.runtime.blocking, service.load, key))):
             report["partitions"].append(
                 {
                     "name": name_of(key),

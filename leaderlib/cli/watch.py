@@ -6,7 +6,7 @@ from datetime import datetime
 
 from leaderlib.cli.arguments import connect
 from leaderlib.cli.exits import printable
-from leaderlib.records import Holder
+from leaderlib.holder import Holder
 
 
 def main(options: Namespace) -> int:

@@ -16,9 +16,8 @@ from leaderlib.cli import supervisor
 from leaderlib.cli.process_tree import ProcessTree
 from leaderlib.cli.supervisor import Deadlines, Ended, Start
 from leaderlib.clock import now
-from leaderlib.core.drivers import Flag
-from leaderlib.core.hold import Hold
-from leaderlib.core.retry import Stopped
+from leaderlib.core.lease import ManagedLease
+from leaderlib.core.runtime import Flag, Stopped
 
 _ENDING = {signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 # SIGHUP asks a daemon to reload, and is sent to a whole fleet. So it must not end a standby.
@@ -96,41 +95,41 @@ class Wrapper:
         with self._lock, contextlib.suppress(OSError):  # `execute` finds out that the supervisor has died
             self._connection.send(message)
 
-    def execute(self, hold: Hold, variables: dict[str, str]) -> Ended:
+    def execute(self, lease: ManagedLease, variables: dict[str, str]) -> Ended:
         """Run the command to the end of its last descendant. Raises LeaseLost or Stopped if it is too late to start."""
-        deadline = hold.stake.owner.deadline
+        deadline = lease.session.deadline
 
         def deadlines() -> Deadlines:
-            invalid_at = min(deadline.valid_until, now() + hold.remaining())
+            invalid_at = min(deadline.valid_until, now() + lease.remaining())
             return Deadlines(invalid_at, invalid_at + deadline.time_to_kill)
 
-        hold.pinned = True
-        variables |= {"LEADERLIB_FENCING_TOKEN": str(hold.stake.token), "LEADERLIB_NAME": hold.name}
+        lease.pin()
+        variables |= {"LEADERLIB_FENCING_TOKEN": str(lease.claim.token), "LEADERLIB_NAME": lease.name}
         if self._supervisor.poll() is not None:
             self._start_supervisor()
         with self._lock:
-            hold.check()
+            lease.check()
             if self.stop.is_set:
                 raise Stopped
             self._send(Start(self._command, self._environment | variables, os.getpgrp(), deadlines()))
             self._running = True
-        hold.on_lost(lambda: self._send(deadlines()))
+        lease.on_lost(lambda: self._send(deadlines()))
         try:
-            while not self._connection.poll(max(min(deadline.interval / 2, hold.remaining() / 2), 0.005)):
+            while not self._connection.poll(max(min(deadline.interval / 2, lease.remaining() / 2), 0.005)):
                 with self._lock:
                     self._send(deadlines())
-                if hold.lost:
+                if lease.status.loss:
                     self._supervisor.send_signal(signal.SIGCONT)  # in case it alone is frozen
             ended: Ended = self._connection.recv()
         except (EOFError, ConnectionError):
             self._supervisor.wait()  # from now on its children are ours
             self._tree.kill(spare=guard.current().pid)
-            hold.lose("the process that supervised its command was killed")
+            lease.lose("the process that supervised its command was killed")
             return Ended(-signal.SIGKILL, cut_short=True)
         finally:
             self._running = False
         if ended.cut_short:
-            hold.lose("it could not be renewed in time")
+            lease.lose("it could not be renewed in time")
         return ended
 
     def close(self) -> None:

@@ -1,321 +1,124 @@
-"""All that one coordinator has in one process: its backend, its session and its threads."""
+"""Puts the parts of the core together, for one coordinator in one process, and takes them down in order."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import threading
-from collections.abc import Callable, Coroutine
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from collections.abc import Coroutine, Iterator
+from functools import partial
+from typing import Any
 
 from leaderlib import forks, records
-from leaderlib.clock import now
-from leaderlib.contract import Backend, NotYet, SessionGone
-from leaderlib.core import lifetime
-from leaderlib.core.drivers import FOREVER, THREAD, Driver, Flag, run
-from leaderlib.core.lines import Lines
-from leaderlib.core.outages import ANSWERS, Outages
-from leaderlib.core.retry import Stopped, retry
-from leaderlib.core.session import Session, Stake
+from leaderlib.contract import Backend
+from leaderlib.core.lease import ManagedLease
+from leaderlib.core.reporter import Hook, Reporter
+from leaderlib.core.runtime import Driver, Flag, Host, Runtime, lifetime
+from leaderlib.core.service import Service
+from leaderlib.core.session import Sessions, SessionWatcher
+from leaderlib.core.waiting.deadlocks import Deadlocks
+from leaderlib.core.waiting.local_queue import LocalQueues
+from leaderlib.core.waiting.waiter import Options, Waiter, Waiting
 from leaderlib.core.watches import Watches
-from leaderlib.core.witness import Witness
-from leaderlib.core.workers import Alarms, Workers
-from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
-from leaderlib.events import Event, call_quietly, log
+from leaderlib.events import log
 
-if TYPE_CHECKING:
-    from leaderlib.core.loop import Background
-    from leaderlib.core.queue import Place
-
-T = TypeVar("T")
-
-REQUEST_THREADS = 8
 CLOSE_SECONDS = 1.0
-"""How long closing waits for background work to stop, and then for the service."""
-
-
-class SessionWatcher(Protocol):
-    def opened(self, session: str) -> None: ...
-    def closed(self, session: str) -> None: ...
+"""How long closing waits for background work to stop, then for the service, and then for the log."""
 
 
 class Engine:
     def __init__(
         self,
         backend: Backend,
+        *,
         identity: str | None,
         connect_timeout: float,
-        hooks: list[Callable[[Event], object]],
-        guard: SessionWatcher | None,
+        hooks: list[Hook] | None = None,
+        guard: SessionWatcher | None = None,
+        host: Host | None = None,
     ) -> None:
+        """With a `host`, it is no part of this process: it is not closed at exit, nor replaced after a fork."""
         forks.check()
-        self.backend = backend
+        hooks = [] if hooks is None else hooks
         self.identity = identity or f"{os.uname().nodename}:{os.getpid()}"
         self.body = records.dump(identity=self.identity)
         """What a plain claim says."""
-        self.connect_timeout = connect_timeout if backend.retry_outages else 0.0
-        self.call_timeout = min(connect_timeout / 3, 5.0)
-        """For one attempt: two silent endpoints leave time for a third."""
-        self.hooks = hooks
-        self.lock = threading.RLock()
-        """Guards the state of sessions and holds. Never held across a request."""
-        self.farewell = threading.RLock()
-        """Held while a session is being closed."""
-        self.requests = Workers("leaderlib-request", REQUEST_THREADS)
-        self.callbacks = Workers("leaderlib-callback", FOREVER)
-        self.reports = Workers("leaderlib-report", 1)
-        self.alarms = Alarms()
-        self.watches = Watches(backend, self._note_contention)
-        self.lines = Lines()
-        self.turns: dict[str, Place] = {}
-        """The names for which this process has won and still has its place at the head of the queue."""
-        self.closing = Flag()
-        self.heir: Engine | None = None
-        """What takes its place in a forked child."""
-        self.idle_seconds = 300.0
-        """A session that has had no claim for this long is closed, and its threads end."""
-        self.session: Session | None = None
-        self.sessions: set[Session] = set()
-        self.outages = Outages(self._log_outage, self.emit_later)
-        self.witness = Witness()
-        """Guarded by `lock`."""
-        self._guard = guard
-        self._opening = threading.RLock()
-        self._warned = ""
-        self._background: Background | None = None
-        self._closed = False
-        self._afresh = partial(Engine, backend, identity, connect_timeout, hooks, guard)
-        lifetime.engines.add(self)
+        self.runtime = runtime = Runtime(host or Host())
+        self.reporter = Reporter(runtime, hooks)
+        self.service = service = Service(backend, runtime, self.reporter, connect_timeout)
+        self.watches: Watches = Watches(runtime, service, lambda: self.sessions.note_contention())
+        self.sessions: Sessions = Sessions(runtime, service, self.reporter, guard, lambda: self.watches.in_use)
+        self.queues = LocalQueues(runtime, self.sessions)
+        self.successor: Engine | None = None
+        """What replaces it in a forked child."""
+        deadlocks = Deadlocks(runtime, service, self.sessions, self.watches, self.identity)
+        self._waiting = Waiting(runtime, service, self.sessions, self.watches, self.queues, deadlocks, self.body)
+        self._afresh = partial(
+            Engine, backend, identity=identity, connect_timeout=connect_timeout, hooks=hooks, guard=guard
+        )
+        if not host:
+            lifetime.resources.add(self)
 
-    @property
-    def inherited(self) -> bool:
-        """True in a forked child, where this engine's locks and sockets are not to be touched."""
-        forks.check()
-        return self.heir is not None
+    # Leases
 
-    @cached_property
-    def loop_driver(self) -> Driver:
-        from leaderlib.core.loop import LoopDriver  # asyncio takes longer to import than all of leaderlib
+    def new_lease(self, name: str, key: str, *, scoped: bool = True) -> ManagedLease:
+        """One that is yet to be acquired. The caller abandons it on any exception."""
+        return ManagedLease(self.runtime, self.reporter, self.queues.freed, name, key, scoped)
 
-        return LoopDriver(self.requests, self.callbacks)
-
-    def spawn(self, steps: Coroutine[Any, Any, object]) -> Flag:
-        """Run steps that use `loop_driver` in the background. The flag is set when they have ended."""
-        from leaderlib.core.loop import Background
-
-        with self.lock:
-            self._background = self._background or Background()
-        return self._background.start(steps)
-
-    # Requests
-
-    async def ask(
-        self,
-        driver: Driver,
-        request: Callable[..., T],
-        *arguments: object,
-        until: float | None = None,
-        stop: Flag | None = None,
-    ) -> T:
-        """Call `request(*arguments, deadline)`, again while it is Unavailable: by default for `connect_timeout`.
-
-        After first contact, a refusal counts as Unavailable too.
-        """
-        started = now()
-        if until is None:
-            until = started + self.connect_timeout
+    @contextlib.contextmanager
+    def leasing(self, name: str, key: str, stop: Flag) -> Iterator[ManagedLease]:
+        """A new lease that is asked to stop when `stop` is set, and is abandoned afterwards."""
+        lease = self.new_lease(name, key)
         try:
-            return await driver.call(self._attempt, request, arguments, started, until, True)
-        except Unavailable as error:
-            again = partial(driver.call, self._attempt, request, arguments, started, until, False)
-            failure = error
-        try:
-            return await retry(driver, again, failure, until=until, stop=(self.closing, stop or self.closing))
-        except Stopped:
-            self.check_open()
-            raise
-
-    def _attempt(
-        self, request: Callable[..., T], arguments: tuple[object, ...], started: float, until: float, first: bool
-    ) -> T:
-        forks.check()
-        if self._closed:
-            self.check_open()
-        moment, outages = now(), self.outages
-        deadline = moment + self.call_timeout
-        # A task's request may have waited for a thread. That counts against it only if the service is away.
-        if deadline > until and (not first or outages.failed_at > started):
-            deadline = max(until, moment + 0.001)
-        try:
-            result = request(*arguments, deadline)
-        except ANSWERS:
-            outages.served = True
-            raise
-        except Exception as error:
-            if self.closing.is_set and isinstance(error, LeaderlibError):
-                raise
-            failure = outages.failed(error, tireless=until == FOREVER)
-            raise failure from failure.__cause__
-        outages.reached_at = moment
-        # Some services open a session for a login that may do nothing else.
-        if not outages.served and request != self.live_session:
-            outages.served = True
-        outages.succeeded()
-        return result
-
-    def _log_outage(self, level: int, message: str) -> None:
-        if not self.closing.is_set:
-            self.reports.submit(partial(log.log, level, "%s", message))
-
-    def check_open(self) -> None:
-        if self.closing.is_set:
-            raise ConfigError("this coordinator is closed: call leaderlib.connect again")
-
-    # Sessions
-
-    def live_session(self, deadline: float) -> Session:
-        """The current session, or a new one in place of one that has ended."""
-        try:  # around the acquire too, or an interrupt just after it would keep the lock for good
-            if not self._opening.acquire(timeout=max(deadline - now(), 0)):
-                raise Unavailable("the service did not open a session in time")
-            self.check_open()
-            if self.session and self.session.deadline.remaining(now()):
-                return self.session
-            sent = now()
-            grant = self.backend.open(deadline)
-            session = Session(self, grant, sent)
-            if grant.warning and grant.warning != self._warned:
-                self._warned = grant.warning
-                log.warning("%s", grant.warning)
-            lifetime.close_with_worker_process()
-            if self._guard:
-                self._guard.opened(session.id)
-            with self.lock:
-                self.sessions.add(session)
-                session.start()
-                self.session = session
-            if self.closing.is_set:
-                session.end("the coordinator was closed")
-            if not session.deadline.remaining(now()):
-                raise Unavailable(f"opening a session took {now() - sent:.1f} s, most of its TTL: ask for a longer one")
-            return session
+            stop.listen(lease.ask_to_stop)
+            yield lease
         finally:
-            with contextlib.suppress(RuntimeError):  # this thread never had it
-                self._opening.release()
+            stop.unlisten(lease.ask_to_stop)
+            lease.abandon()
 
-    def _note_contention(self) -> None:
-        if session := self.session:
-            session.note_contention()
-
-    async def share(
-        self,
-        driver: Driver,
-        make: Callable[[Session], Stake],
-        *,
-        until: float | None = None,
-        stop: Flag | None = None,
-    ) -> Stake:
-        """Place the shared claim that `make` describes. The caller abandons it in the end."""
-        if until is None:
-            until = now() + self.connect_timeout
-        while True:
-            session = self.session
-            if not session or not session.deadline.remaining(now()):
-                session = await self.ask(driver, self.live_session, until=until, stop=stop)
-            stake = make(session)
-            try:
-                await self.ask(driver, session.claim, stake, None, until=until, stop=stop)
-                if stake.token:
-                    return stake
-            except BaseException as error:
-                if not isinstance(error, SessionGone | NotYet):
-                    session.abandon(stake)
-                    raise
-            session.abandon(stake)
-            await driver.sleep(0.05)
-
-    def forget(self, session: Session) -> None:
-        """A session has been closed, or left to expire."""
-        if self._guard:
-            self._guard.closed(session.id)
-        with self.lock:
-            last = self._closed and self.sessions == {session}
-            self.sessions.discard(session)
-        if last:
-            self.backend.disconnect()
-
-    # Events
-
-    def emit(self, event: Event) -> None:
-        for hook in self.hooks:
-            call_quietly(hook, event)
-
-    def emit_later(self, event: Event) -> None:
-        """For the renewal path, where no user code may run."""
-        if self.hooks:
-            self.reports.submit(partial(self.emit, event))
+    def acquire(self, lease: ManagedLease, driver: Driver, options: Options) -> Coroutine[Any, Any, None]:
+        return Waiter(self._waiting, lease, driver, options).acquire()
 
     # The end
 
+    def flush(self) -> None:
+        """Release now what would have been released in the background, for a process that is about to end."""
+        self.queues.end_turns()
+        self.sessions.flush(self.runtime.now() + CLOSE_SECONDS)
+
     def close(self) -> None:
         """Release what is not in use. A running block loses its lease, but keeps its name for the usual margin."""
-        with self.lock:
-            if self.closing.is_set:
-                return
-            self.closing.set()
-        deadline = now() + CLOSE_SECONDS
-        for done in self._background.running.copy() if self._background else ():
-            run(THREAD.sleep(deadline - now(), done))
+        runtime, service = self.runtime, self.service
+        if runtime.is_interrupted():
+            return runtime.callbacks.submit(self.close)
+        if service.closing.is_set and not self.sessions.all():
+            return None
+        service.closing.set()
+        runtime.wait_for_spawned(runtime.now() + CLOSE_SECONDS)
         self.watches.close()
-        with self.lock:
-            self._closed = True
-            sessions = list(self.sessions)
-        if not sessions:
-            self.backend.disconnect()
-        deadline = now() + min(CLOSE_SECONDS, self.call_timeout)
-        if self.farewell.acquire(timeout=max(deadline - now(), 0)):
-            try:
-                for session in sessions:
-                    self._close_session(session, deadline)
-            finally:
-                self.farewell.release()
-        else:
-            for session in sessions:
-                session.end("the coordinator was closed", quietly=True)
-        self.reports.drain(CLOSE_SECONDS)
+        self.sessions.close(runtime.now() + min(CLOSE_SECONDS, service.call_timeout))
+        return self.reporter.drain(CLOSE_SECONDS)
 
-    def _close_session(self, session: Session, deadline: float) -> None:
-        for hold in session.holds():
-            if not hold.in_block and hold.end():
-                session.drop(hold.stake)
-        session.end("the coordinator was closed", quietly=True)
-        with contextlib.suppress(LeaderlibError):
-            session.close(deadline)
-        for stake in session.stakes.copy().values():
-            if not stake.hold or not stake.hold.granted_at:
-                session.drop(stake)
-        self.flush(deadline)
+    def close_when_unused(self) -> None:
+        """For a coordinator that was dropped. Its leases and observers may still be in use."""
+        forks.check()
+        if self.successor:
+            self.successor.close_when_unused()
+        elif self.service.used and not self.service.closing.is_set:
+            busy = self.watches.in_use or any(session.ledger.wanted for session in self.sessions.all())
+            later = self.close_when_unused if busy else partial(self.runtime.callbacks.submit, self.close)
+            self.runtime.timers.call_at(self.runtime.now() + busy / 2, later)
 
-    def flush(self, deadline: float) -> None:
-        """Release now what would have been released in the background, for a process that is about to end."""
-        for place in self.turns.copy().values():
-            place.leave()
-        for session in self.sessions.copy():
-            for stake in session.orphans.copy().values():
-                if now() < deadline:
-                    session.release(stake, deadline=deadline)
-
-    def disown(self) -> None:
+    def forked(self) -> None:
         """In a forked child: every copied lease is invalid, and releasing one does nothing."""
-        for session in self.sessions:
+        self.runtime.forked()
+        for session in self.sessions.all():
             session.deadline.lapse()
-        self.heir = self._afresh()
-        self.heir.outages.served = self.outages.served
-        if self.closing.is_set:
-            self.heir.closing.set()
+        self.successor = successor = self._afresh()
+        successor.service.outages.served = self.service.outages.served
+        if self.service.closing.is_set:
+            successor.service.closing.set()
         try:
-            self.backend.forked()
+            self.service.forked()
         except Exception:  # it may still have the parent's sockets
-            self.heir.closing.set()
+            successor.service.closing.set()
             log.exception("a coordinator is closed in this forked child, since it could not start afresh")

@@ -3,49 +3,48 @@
 from __future__ import annotations
 
 import logging
-import math
+import traceback
 from collections.abc import Callable
 
-from leaderlib.clock import now
-from leaderlib.contract import NotYet, Refused, RefusedForNow, SessionGone
+from leaderlib.contract import Refused, RefusedForNow
+from leaderlib.core.reporter import Reporter, Throttle
 from leaderlib.errors import ConfigError, Unavailable
 from leaderlib.events import Event
 
-ANSWERS = (SessionGone, NotYet)
-"""The exceptions of a backend that are no failures."""
-
-_BLIP = 0.2
-_REMINDER = 60.0
+BLIP = 0.25
+"""Failures that end within this many seconds are no outage."""
 
 
 class Outages:
-    def __init__(self, log: Callable[[int, str], None], emit: Callable[[Event], None]) -> None:
-        """`log` and `emit` run no user code on the calling thread."""
+    """Every thread that makes a request writes here. It needs no mutex, since a race costs at most a log line."""
+
+    def __init__(self, now: Callable[[], float], reporter: Reporter) -> None:
         self.served = False
         """Whether first contact has succeeded. From then on, no answer is final."""
         self.reached_at = 0.0
         """When the last request that was answered left."""
         self.failed_at = 0.0
         """When a request last failed, or 0 if one has been answered since."""
-        self._log = log
-        self._emit = emit
+        self._now = now
+        self._reporter = reporter
         self._failing_since = 0.0
         self._announced = False
-        self._last_refusal = ("", -math.inf)
+        self._refusals = Throttle()
 
-    def succeeded(self) -> None:
+    def answered(self, sent: float) -> None:
+        self.reached_at = sent
         self._failing_since = self.failed_at = 0.0
         if self._announced:
             self._announced = False
-            self._log(logging.INFO, "the service answers again")
+            self._reporter.log_later(logging.INFO, "the service answers again")
 
-    def failed(self, error: Exception, *, tireless: bool = False) -> Unavailable | ConfigError:
+    def failed(self, error: Exception, *, retry_forever: bool = False) -> Unavailable | ConfigError:
         """Note what a backend raised, and return the error to raise for it: an Unavailable if it is to be retried."""
         if isinstance(error, Unavailable) and not isinstance(error, ConfigError):
             self._note_outage(error)
             return error
         refusal = error if isinstance(error, ConfigError) else _unexpected(error)
-        if not self.served and not (tireless and isinstance(refusal, Refused)):
+        if not self.served and not (retry_forever and isinstance(refusal, Refused)):
             return refusal
         self._note_refusal(str(refusal))
         passing = RefusedForNow(str(refusal))
@@ -53,33 +52,28 @@ class Outages:
         return passing
 
     def _note_outage(self, error: Unavailable) -> None:
-        """One failure is a blip; failures that go on are an outage, and are logged once."""
-        self.failed_at = now()
+        self.failed_at = moment = self._now()
         if not self._failing_since:
-            self._failing_since = now()
-        elif not self._announced and now() > self._failing_since + _BLIP:
+            self._failing_since = moment
+        elif not self._announced and moment > self._failing_since + BLIP:
             self._announced = True
-            self._log(logging.WARNING, f"{error}; trying again")
+            self._reporter.log_later(logging.WARNING, f"{error}; trying again")
 
     def _note_refusal(self, reason: str) -> None:
-        """A refusal may need an operator, so it is logged at once, and again each minute for as long as it lasts."""
-        self.failed_at = now()
-        last_reason, logged_at = self._last_refusal
-        if now() > logged_at + (_REMINDER if reason == last_reason else 1):
-            self._last_refusal = reason, now()
+        """A refusal may need an operator, so it is logged at once, and again for as long as it lasts."""
+        self.failed_at = self._now()
+        if self._refusals.allows(reason, self._now()):
             self._announced = True
-            self._log(logging.ERROR, f"{reason}; trying again")
-            self._emit(Event("refused", None, None, 0.0, reason))
+            self._reporter.log_later(logging.ERROR, f"{reason}; trying again")
+            self._reporter.emit_later(Event("refused", None, None, 0.0, reason))
 
 
 def _unexpected(error: Exception) -> Refused:
-    """Its text may quote a secret, so the log gets only its type and place."""
-    import traceback
-
-    places = [f" at {frame.filename}:{frame.lineno}" for frame in traceback.extract_tb(error.__traceback__)[-1:]]
+    """Its text may quote a secret, so the log gets only its type and where it was raised."""
+    frames = [f" at {frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_tb(error.__traceback__)]
     refusal = Refused(
-        f"a request to the service ended in {type(error).__name__}{''.join(places)}: check that the URL leads to "
-        "the service itself, and any provider of credentials"
+        f"a request to the service ended in {type(error).__name__}{''.join(frames[-1:])}: check that the URL leads "
+        "to the service itself, and any provider of credentials"
     )
     refusal.__cause__ = error
     return refusal

@@ -1,17 +1,15 @@
-"""A loop that goes on until it is stopped: an elector's, a scheduled job's, or a partition member's."""
+"""A loop that goes on until it is stopped: an elector's, a scheduled job's, or a group member's."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from threading import get_ident
 from typing import TypeVar
 
-from leaderlib.core.drivers import FOREVER, THREAD, Driver, Flag
 from leaderlib.core.engine import Engine
-from leaderlib.core.hold import Hold, holding
-from leaderlib.core.retry import Stopped
+from leaderlib.core.lease import ManagedLease
+from leaderlib.core.runtime import FOREVER, Driver, Flag, Stopped
 from leaderlib.errors import ConfigError
 
 T = TypeVar("T")
@@ -24,44 +22,47 @@ class Campaign(Flag):
 
     def __init__(self, engine: Engine) -> None:
         super().__init__()
-        engine.check_open()
+        engine.service.check_open()
         self.engine = engine
         self._done = Flag()
-        self._thread = 0
+        self._thread: object = None
 
     @property
     def running(self) -> bool:
-        return not self._done.is_set and not self.engine.inherited
+        return not self._done.is_set and not self.engine.runtime.inherited
 
     async def conduct(self, steps: Callable[[], Awaitable[T]]) -> T | None:
         """The result of the steps, or None if they were stopped in a wait."""
-        from leaderlib.core.signals import draining
+        from leaderlib.core.runtime.signals import draining
 
-        self._thread = get_ident()
+        host, closing = self.engine.runtime.host, self.engine.service.closing
+        self._thread = host.current_thread()
         token = _inside.set((*_inside.get(), self))
         try:
-            self.engine.closing.listen(self.set)
-            with draining(self.engine, self), contextlib.suppress(Stopped):
+            closing.listen(self.set)
+            with draining(host, self, self.engine.flush), contextlib.suppress(Stopped):
                 return await steps()
         except ConfigError:
-            if not self.engine.closing.is_set:
+            if not closing.is_set:
                 raise
         finally:
             self.set()
-            self.engine.closing.unlisten(self.set)
+            closing.unlisten(self.set)
             _inside.reset(token)
             self._done.set()
         return None
 
-    def hold(self, name: str, key: str) -> contextlib.AbstractContextManager[Hold]:
-        return holding(self.engine, name, key, self)
+    def leasing(self, name: str, key: str) -> contextlib.AbstractContextManager[ManagedLease]:
+        return self.engine.leasing(name, key, self)
 
-    def is_caller(self, driver: Driver) -> bool:
-        """Whether the loop has to wait for the caller, who therefore must not wait for the loop."""
-        return self in _inside.get() or (driver is THREAD and self._thread == get_ident())
+    def waits_for_caller(self, driver: Driver) -> bool:
+        """Whether the loop may have to wait for the caller, who therefore must not wait for the loop."""
+        runtime = self.engine.runtime
+        blocks_it = driver.blocks and (self._thread is runtime.host.current_thread() or runtime.is_interrupted())
+        return blocks_it or self in _inside.get()
 
     async def stop(self, driver: Driver) -> None:
         if self.running:
             self.set()
-            if not self.is_caller(driver):
+            if not self.waits_for_caller(driver):
                 await driver.sleep(FOREVER, self._done)

@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
 from leaderlib import forks, records
 from leaderlib.checks import check_int, finished, is_async
-from leaderlib.clock import now
 from leaderlib.contract import Record
-from leaderlib.core.acquisition import Terms, acquire
-from leaderlib.core.block import Block, entered
-from leaderlib.core.drivers import FOREVER, THREAD, Driver, Flag, run
 from leaderlib.core.engine import Engine
-from leaderlib.core.hold import Hold
-from leaderlib.core.lease import Lease, patience
-from leaderlib.core.queue import MAX_PRIORITY
-from leaderlib.core.retry import Stopped
+from leaderlib.core.lease import Block, Lease, ManagedLease, patience
+from leaderlib.core.lease.block import entered
+from leaderlib.core.runtime import FOREVER, Driver, Flag, Stopped, run
+from leaderlib.core.waiting import Options
+from leaderlib.core.waiting.tickets import MAX_PRIORITY
 from leaderlib.durations import Duration
-from leaderlib.errors import Busy, LeaseLost
+from leaderlib.errors import Busy, Deadlock, LeaseLost
 from leaderlib.events import call_quietly, log
+from leaderlib.holder import Holder
 from leaderlib.recipes.campaign import Campaign
 from leaderlib.recipes.health import Health
 from leaderlib.recipes.observer import Observer
-from leaderlib.records import Holder, holder_of
+from leaderlib.records import holder_of
 
 T = TypeVar("T")
 Callback = Callable[[Lease], object]
@@ -55,7 +54,10 @@ class Elector:
         self._health = Health(name, healthy)
         self._lease: Lease | None = None
         self._campaign: Campaign | None = None
+        self._elected = Flag()
         self._term_over = Flag()
+        self._stopped = Flag()
+        """Each of these flags is replaced when it is next needed, so it tells of one occasion."""
 
     def __repr__(self) -> str:
         return f"<Elector {self.name!r}{' leading' if self.is_leader else ''}>"
@@ -69,24 +71,27 @@ class Elector:
 
     def try_acquire(self) -> Lease | None:
         """The lease, or None while another leads or this one is not healthy. Raises Unavailable in an outage."""
-        return run(self._try_acquire(THREAD))
+        return run(self._try_acquire(self._engine().runtime.blocking))
 
     async def atry_acquire(self) -> Lease | None:
-        return await self._try_acquire(self._engine().loop_driver)
+        return await self._try_acquire(self._engine().runtime.on_loop)
 
     def acquire(self, timeout: Duration | None = None) -> Lease:
-        """Wait for the lease, and raise Busy after `timeout`. A leader gets the lease that it has."""
-        return run(self._acquire(THREAD, patience(timeout)))
+        """Wait for the lease, and raise Busy after `timeout`. A leader gets the lease that it has.
+
+        Under `run` or `start` it waits for the campaign to win. A `stop` meanwhile ends the wait with Busy.
+        """
+        return run(self._acquire(self._engine().runtime.blocking, patience(timeout)))
 
     async def aacquire(self, timeout: Duration | None = None) -> Lease:
-        return await self._acquire(self._engine().loop_driver, patience(timeout))
+        return await self._acquire(self._engine().runtime.on_loop, patience(timeout))
 
     def resign(self) -> None:
         """Step down. Under `run` or `start` the work first gets a TTL to stop, and the campaign goes on."""
-        run(self._resign(THREAD))
+        run(self._resign(self._engine().runtime.blocking))
 
     async def aresign(self) -> None:
-        await self._resign(self._engine().loop_driver)
+        await self._resign(self._engine().runtime.on_loop)
 
     async def _try_acquire(self, driver: Driver) -> Lease | None:
         try:
@@ -95,58 +100,90 @@ class Elector:
             return None
 
     async def _acquire(self, driver: Driver, timeout: float) -> Lease:
-        if lease := self._lease:
-            if not lease.should_stop or (lease.valid and lease._hold.in_block):
-                return lease
-            if not lease._hold.in_block:  # asking again says that the work under that lease is over
-                await lease._hold.release(driver)
-        engine, end = self._engine(), now() + timeout
-        while True:
-            if not await self._health.wait(engine, driver, end):
-                raise Busy(f"this elector for {self.name!r} is not healthy", await self._leader(driver))
-            hold = Hold(engine, self.name, self._key, in_block=False)
+        engine, stopped = self._engine(), self._stopped
+        end = engine.runtime.now() + timeout
+        if self._campaign and self._campaign.running:
+            return await self._await_campaign(self._campaign, driver, end)
+        if last := self._lease:
+            if not last.should_stop:
+                return last
+            await last._managed.release(driver)  # asking again says that the work under that lease is over
+        while await self._health.wait(engine, driver, end, stopped):
+            lease = engine.new_lease(self.name, self._key, scoped=False)
             try:
-                return await self._win(driver, Lease(hold), max(end - now(), 0))
+                stopped.listen(lease.ask_to_stop)
+                return await self._win(engine, driver, Lease(lease), max(end - engine.runtime.now(), 0))
             except BaseException as error:
-                hold.abandon()
+                lease.abandon()
                 if not isinstance(error, Stopped):
                     raise
+            finally:
+                stopped.unlisten(lease.ask_to_stop)
+        if stopped.is_set:
+            raise Busy(f"this elector for {self.name!r} was stopped while it waited")
+        raise Busy(f"this elector for {self.name!r} is not healthy", await self._leader(driver))
 
-    async def _win(self, driver: Driver, lease: Lease, timeout: float) -> Lease:
-        hold = lease._hold
-        body = records.dump(identity=hold.engine.identity, value=self._value, priority=self._priority)
-        self._health.monitor(hold)
-        await acquire(hold, driver, Terms(timeout, None, body, self._priority, tireless=hold.in_block))
-        if hold.asked:
+    async def _await_campaign(self, campaign: Campaign, driver: Driver, end: float) -> Lease:
+        """An elector is one candidate, so it must not compete with its own campaign."""
+        engine, leader, asked = campaign.engine, None, False
+        while True:
+            elected, lease = self._elected, self._lease
+            if lease and lease.valid:
+                return lease
+            if campaign.is_set:
+                raise Busy(f"this elector for {self.name!r} was stopped while it waited")
+            if campaign.waits_for_caller(driver) and end == FOREVER:
+                raise Deadlock(f"the campaign for {self.name!r} cannot win while this caller waits for it", [self.name])
+            if await driver.sleep(end - engine.runtime.now(), elected, campaign):
+                continue
+            if asked:
+                raise Busy(f"this elector's campaign for {self.name!r} has not won yet", leader)
+            asked, leader = True, await self._leader(driver)
+            if not leader or leader.identity == engine.identity:  # it may be about to
+                end = engine.runtime.now() + engine.service.call_timeout
+
+    async def _win(self, engine: Engine, driver: Driver, public: Lease, timeout: float) -> Lease:
+        lease = public._managed
+        body = records.dump(identity=engine.identity, value=self._value, priority=self._priority)
+        self._health.monitor(engine, lease)
+        await engine.acquire(lease, driver, Options(timeout, None, body, self._priority, retry_forever=lease.scoped))
+        self._lease = public
+        if lease.status.asked_to_stop:  # after the line above, so that a `stop` is seen here or finds the lease
             raise Stopped
-        self._lease = lease
-        log.info("elected leader of %r (token %d)", self.name, lease.token)
-        return lease
+        elected, self._elected = self._elected, Flag()
+        elected.set()
+        self._log("elected", lease)
+        return public
 
     async def _resign(self, driver: Driver) -> None:
-        if not (lease := self._lease) or lease._hold.engine.inherited:
+        if not self._lease or (lease := self._lease._managed).runtime.inherited:
             return
-        hold, term_over = lease._hold, self._term_over
-        hold.ask_to_stop()
-        if not hold.in_block or lease in entered():
-            if hold.remaining() and not hold.in_block:
-                self._log_resignation(hold)
-            await hold.release(driver)
-        elif self._campaign and not self._campaign.is_caller(driver):
-            await driver.sleep(hold.stake.owner.deadline.ttl, term_over)
-            hold.lose("its work did not stop within a TTL of resign()")  # nothing, if it has been released
+        term_over = self._term_over
+        lease.ask_to_stop()
+        if not lease.scoped or any(block.lease is lease for block in entered()):
+            if lease.remaining() and not lease.scoped:
+                self._log("resigned as", lease)
+            await lease.release(driver)
+        elif self._campaign and not self._campaign.waits_for_caller(driver):
+            await driver.sleep(lease.session.deadline.ttl, term_over)
+            lease.lose("its work did not stop within a TTL of resign()")  # nothing, if it has been released
 
-    def _log_resignation(self, hold: Hold) -> None:
-        log.info("resigned as leader of %r (token %d)", self.name, hold.stake.token)
+    def _log(self, what: str, lease: ManagedLease) -> None:
+        """A `stop` in a signal handler waits for the campaign, and may have interrupted a log handler."""
+        message = f"{what} leader of {self.name!r} (token {lease.claim.token})"
+        if not lease.scoped:
+            log.info("%s", message)
+        elif log.isEnabledFor(logging.INFO):
+            self._engine().reporter.log_later(logging.INFO, message)
 
     # Watching
 
     def leader(self) -> Holder | None:
         """Who leads now. It needs no candidacy."""
-        return run(self._leader(THREAD))
+        return run(self._leader(self._engine().runtime.blocking))
 
     async def aleader(self) -> Holder | None:
-        return await self._leader(self._engine().loop_driver)
+        return await self._leader(self._engine().runtime.on_loop)
 
     def observe(self) -> Iterator[Holder | None]:
         """The current leader, or None, and then each change. It may skip a leader, but never goes back to one."""
@@ -157,8 +194,10 @@ class Elector:
 
     async def _leader(self, driver: Driver) -> Holder | None:
         engine = self._engine()
-        engine.check_open()
-        return next(map(holder_of, records.alive(await engine.ask(driver, engine.backend.read, self._key))), None)
+        engine.service.check_open()
+        return next(
+            map(holder_of, records.alive(await engine.service.ask(driver, engine.service.read, self._key))), None
+        )
 
     def _observer(self) -> Observer[Holder | None]:
         current: Holder | None = None
@@ -172,7 +211,7 @@ class Elector:
                 current, highest = holder_of(found[0]), found[0].token
             return current
 
-        return Observer(self._engine(), self._key, newest)
+        return Observer(self._engine, self._key, newest)
 
     # Leading whenever possible
 
@@ -188,7 +227,7 @@ class Elector:
         async def lead(lease: Lease) -> T:
             return finished(work(lease))
 
-        return run(self._begin(THREAD, lead))
+        return run(self._begin(self._engine().runtime.blocking, lead))
 
     async def arun(self, work: Callable[[Lease], Awaitable[T]]) -> T | None:
         """Like `run`. A lost lease cancels `work`, and the campaign goes on."""
@@ -198,7 +237,7 @@ class Elector:
                 raise TypeError("arun takes a coroutine function: for a plain one, use run or start")
             return await steps
 
-        return await self._begin(self._engine().loop_driver, lead, cancel=True)
+        return await self._begin(self._engine().runtime.on_loop, lead, cancel=True)
 
     def start(self, on_elected: Callback | None = None, on_lost: Callback | None = None) -> None:
         """Campaign in the background. The callbacks strictly alternate, on threads of their own.
@@ -210,32 +249,34 @@ class Elector:
             raise TypeError("start takes plain functions: for a coroutine function, run arun in a task")
         forks.check_may_run_in_background()
         engine = self._engine()
-        driver = engine.loop_driver
+        driver = engine.runtime.on_loop
 
         async def lead(lease: Lease) -> None:
             began = not on_elected or await driver.call_user(call_quietly, on_elected, lease)
             if began:
-                await lease._hold.wait_for_stop(driver, FOREVER)
-            lease._hold.ask_to_stop()
+                await lease._managed.wait_for_stop(driver, FOREVER)
+            lease._managed.ask_to_stop()
             if on_lost:
                 await driver.call_user(call_quietly, on_lost, lease)
             if not began and self._campaign:  # let another lead, rather than fail in a tight loop
-                await lease._hold.release(driver)
+                await lease._managed.release(driver)
                 await driver.sleep(1, self._campaign)
 
-        engine.spawn(self._begin(driver, lead))
+        engine.runtime.spawn(self._begin(driver, lead))
 
     def stop(self) -> None:
-        """End `start` or `run`, wait for the work to drain, and resign."""
-        run(self._stop(THREAD))
+        """End `start`, `run` or a waiting `acquire`, wait for the work to drain, and resign."""
+        run(self._stop(self._engine().runtime.blocking))
 
     async def astop(self) -> None:
-        await self._stop(self._engine().loop_driver)
+        await self._stop(self._engine().runtime.on_loop)
 
     async def _stop(self, driver: Driver) -> None:
+        stopped, self._stopped = self._stopped, Flag()
+        stopped.set()
         if self._campaign and self._campaign.running:
             await self._campaign.stop(driver)
-        else:
+        if self._lease and not self._lease._managed.scoped:
             await self._resign(driver)
 
     def _begin(
@@ -250,23 +291,23 @@ class Elector:
         self, campaign: Campaign, driver: Driver, lead: Callable[[Lease], Awaitable[T]], cancel: bool
     ) -> T | None:
         while await self._health.wait(campaign.engine, driver, FOREVER, campaign):
-            with campaign.hold(self.name, self._key) as hold:
-                block = Block(hold)
+            with campaign.leasing(self.name, self._key) as lease:
+                block = Block(lease)
                 self._term_over = Flag()
                 try:
-                    await self._win(driver, block.lease, FOREVER)
+                    await self._win(campaign.engine, driver, block.public, FOREVER)
                 except Stopped:
                     continue
                 try:
-                    result = await block.around(driver, partial(lead, block.lease), cancel=cancel)
+                    result = await block.around(driver, partial(lead, block.public), cancel=cancel)
                 except LeaseLost:
-                    if not hold.lost or hold.engine.inherited:
+                    if not lease.status.loss or lease.runtime.inherited:
                         raise
                     continue
                 finally:
                     self._term_over.set()
-                    if not hold.lost:
-                        self._log_resignation(hold)
-                if not hold.asked:
+                    if not lease.status.loss:
+                        self._log("resigned as", lease)
+                if not lease.status.asked_to_stop:
                     return result
         return None

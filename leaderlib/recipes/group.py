@@ -8,30 +8,18 @@ from typing import Self
 
 from leaderlib import forks, records
 from leaderlib.contract import Record
-from leaderlib.core.drivers import FOREVER, THREAD, Driver, Flag, run
 from leaderlib.core.engine import Engine
-from leaderlib.core.hold import Hold
+from leaderlib.core.lease import ManagedLease
+from leaderlib.core.runtime import FOREVER, Driver, Flag, run
+from leaderlib.core.waiting import Options
+from leaderlib.holder import Holder
 from leaderlib.recipes.campaign import Campaign
 from leaderlib.recipes.observer import Observer
-from leaderlib.records import Holder, holder_of
+from leaderlib.records import holder_of
 
 
 def _holders(found: list[Record]) -> list[Holder]:
     return sorted(map(holder_of, records.alive(found)), key=lambda member: member.token)
-
-
-async def enrol(hold: Hold, driver: Driver, body: str, tireless_until: Flag | None) -> None:
-    """Grant `hold` as a shared claim. The caller abandons it on any exception."""
-    while True:
-        hold.stake = await hold.engine.share(
-            driver,
-            lambda session: session.stake(hold.key, session.new_id(), body, shared=True, hold=hold),
-            until=FOREVER if tireless_until else None,
-            stop=tireless_until,
-        )
-        if hold.grant(None):
-            return
-        hold.stake.owner.abandon(hold.stake)
 
 
 class Membership:
@@ -43,64 +31,68 @@ class Membership:
         name: str,
         key: str,
         fields: Mapping[str, object],
-        tireless_until: Flag | None = None,
+        retry_until: Flag | None = None,
     ) -> None:
-        """With `tireless_until`, joining rides out an outage, and raises Stopped once that flag is set."""
+        """With `retry_until`, joining rides out an outage, and raises Stopped once that flag is set."""
         self._engine = engine
         self._name = name
         self._key = key
         self._fields = fields
-        self._tireless_until = tireless_until
+        self._retry_until = retry_until
         self._campaign: Campaign | None = None
-        self._hold: Hold | None = None
+        self._lease: ManagedLease | None = None
 
     @property
     def valid(self) -> bool:
         """Whether it is a member at this instant."""
-        return self._hold is not None and self._hold.remaining() > 0
+        return self._lease is not None and self._lease.remaining() > 0
 
     def __enter__(self) -> Self:
-        run(self._join(THREAD))
+        run(self._join(self._engine().runtime.blocking))
         return self
 
     def __exit__(self, *_: object) -> None:
-        run(self._leave(THREAD))
+        run(self._leave(self._engine().runtime.blocking))
 
     async def __aenter__(self) -> Self:
-        await self._join(self._engine().loop_driver)
+        await self._join(self._engine().runtime.on_loop)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._leave(self._engine().loop_driver)
+        await self._leave(self._engine().runtime.on_loop)
 
     async def _join(self, driver: Driver) -> None:
         if self._campaign and self._campaign.running:
             raise RuntimeError("this membership is in use: call join again for another")
         forks.check_may_run_in_background()
         engine = self._engine()
-        campaign, hold = Campaign(engine), Hold(engine, self._name, self._key)
+        campaign, lease = Campaign(engine), engine.new_lease(self._name, self._key)
         body = records.dump(identity=engine.identity, **self._fields)
+        options, stop = Options(body=body, shared=True, retry_forever=True), self._retry_until or Flag()
         try:
-            await enrol(hold, driver, body, self._tireless_until)
-            self._campaign, self._hold = campaign, hold
-            engine.spawn(campaign.conduct(partial(self._stay, campaign, hold, body)))
+            stop.listen(lease.ask_to_stop)
+            await engine.acquire(lease, driver, options._replace(retry_forever=bool(self._retry_until)))
+            self._campaign, self._lease = campaign, lease
+            engine.runtime.spawn(campaign.conduct(partial(self._stay, campaign, lease, options)))
         except BaseException:
             campaign.set()
-            hold.abandon()
+            lease.abandon()
             raise
-
-    async def _stay(self, campaign: Campaign, hold: Hold, body: str) -> None:
-        driver = campaign.engine.loop_driver
-        try:
-            await driver.sleep(FOREVER, hold, campaign)
         finally:
-            await hold.release(driver)
+            stop.unlisten(lease.ask_to_stop)
+
+    async def _stay(self, campaign: Campaign, lease: ManagedLease, options: Options) -> None:
+        driver = campaign.engine.runtime.on_loop
+        try:
+            await driver.sleep(FOREVER, lease, campaign)
+        finally:
+            await lease.release(driver)
         while not campaign.is_set:
-            with campaign.hold(self._name, self._key) as hold:
-                await enrol(hold, driver, body, campaign)
-                self._hold = hold
-                await hold.wait_for_stop(driver, FOREVER)
-                await hold.release(driver)
+            with campaign.leasing(self._name, self._key) as lease:
+                await campaign.engine.acquire(lease, driver, options)
+                self._lease = lease
+                await lease.wait_for_stop(driver, FOREVER)
+                await lease.release(driver)
 
     async def _leave(self, driver: Driver) -> None:
         if self._campaign:
@@ -122,19 +114,19 @@ class Group:
 
     def members(self) -> list[Holder]:
         """In the order in which they joined."""
-        return run(self._members(THREAD))
+        return run(self._members(self._engine().runtime.blocking))
 
     async def amembers(self) -> list[Holder]:
-        return await self._members(self._engine().loop_driver)
+        return await self._members(self._engine().runtime.on_loop)
 
     def observe(self) -> Iterator[list[Holder]]:
         """The current members, and then each new list. Changes that come close together may arrive as one."""
-        return Observer(self._engine(), self._key, _holders).follow()
+        return Observer(self._engine, self._key, _holders).follow()
 
     def aobserve(self) -> AsyncIterator[list[Holder]]:
-        return Observer(self._engine(), self._key, _holders).afollow()
+        return Observer(self._engine, self._key, _holders).afollow()
 
     async def _members(self, driver: Driver) -> list[Holder]:
         engine = self._engine()
-        engine.check_open()
-        return _holders(await engine.ask(driver, engine.backend.read, self._key))
+        engine.service.check_open()
+        return _holders(await engine.service.ask(driver, engine.service.read, self._key))

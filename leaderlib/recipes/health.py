@@ -1,18 +1,30 @@
-"""An elector's `healthy` predicate. It is user code, so it runs on threads that nothing else depends on."""
+"""An elector's `healthy` predicate. It is user code and may hang, so it runs on a thread that nothing depends on."""
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Callable
+from functools import partial
 
-from leaderlib.clock import now
-from leaderlib.core.drivers import Driver, Flag
 from leaderlib.core.engine import Engine
-from leaderlib.core.hold import Hold
+from leaderlib.core.lease import ManagedLease
+from leaderlib.core.runtime import Driver, Flag
 from leaderlib.events import log
 
 
 def _interval(engine: Engine) -> float:
-    return min(engine.backend.ttl / 5, 1)
+    return min(engine.service.ttl / 5, 1)
+
+
+class _Check(Flag):
+    """One call of the predicate. As a flag, it is set when that has returned."""
+
+    healthy = False
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__()
+        self.engine = engine
+        self.hung_at = engine.runtime.now() + engine.service.ttl
 
 
 class Health:
@@ -20,51 +32,73 @@ class Health:
         self._name = name
         self._predicate = predicate
         self._was_healthy = True
+        self._latest: _Check | None = None
 
-    def _check(self) -> bool:
-        """A predicate that raises counts as false. Each spell of bad health is logged once."""
+    async def wait(self, engine: Engine, driver: Driver, end: float, stop: Flag) -> bool:
+        """Wait until healthy. False if `end` or `stop` comes first. With no time at all, one check is waited for."""
+        now, closing = engine.runtime.now, engine.service.closing
+        give_up_at = max(end, now() + 1) if end > now() else now() + engine.service.ttl
+        while not stop.is_set and not closing.is_set:
+            if self._predicate is None:
+                return True
+            check = self._check(engine)
+            await driver.sleep(min(give_up_at, check.hung_at) - now(), check, stop, closing)
+            if check.healthy:
+                return not stop.is_set
+            if not check.is_set and now() >= check.hung_at:
+                self._note(healthy=False)
+            if now() >= end:
+                break
+            await driver.sleep(min(_interval(engine), end - now()), stop, closing)
+        engine.service.check_open()
+        return False
+
+    def monitor(self, engine: Engine, lease: ManagedLease) -> None:
+        """Stop the lease, waiting or leading, as soon as the predicate is false or has hung for a TTL."""
+        if self._predicate is None:
+            return
+        runtime = engine.runtime
+
+        def judge(check: _Check | None) -> None:
+            if lease.status.released_at or lease.status.loss:
+                return
+            if check and (not check.healthy if check.is_set else runtime.now() >= check.hung_at):
+                step_down()
+            else:
+                runtime.timers.call_at(runtime.now() + _interval(engine), partial(judge, start()))
+
+        def start() -> _Check:
+            check = self._check(engine)
+            check.listen(lambda: None if check.healthy else step_down())
+            return check
+
+        def step_down() -> None:
+            lease.ask_to_stop()
+            if lease.status.granted_at and not lease.scoped:  # no work will return and release it
+                lease.lose("its elector is not healthy", quietly=True)
+
+        runtime.timers.call_at(runtime.now() + _interval(engine), partial(judge, None))
+
+    def _check(self, engine: Engine) -> _Check:
+        """The call that is under way, or else a new one. So a predicate that hangs costs one thread."""
+        check = self._latest
+        if not check or check.is_set or check.engine is not engine:
+            check = self._latest = _Check(engine)
+            engine.runtime.callbacks.submit(partial(contextvars.copy_context().run, self._call, check))
+        return check
+
+    def _call(self, check: _Check) -> None:
         cause = None
         try:
-            healthy = self._predicate is None or bool(self._predicate())
+            check.healthy = bool(self._predicate and self._predicate())
         except Exception as error:
-            healthy, cause = False, error
+            cause = error
+        finally:
+            self._note(healthy=check.healthy, cause=cause)
+            check.set()
+
+    def _note(self, *, healthy: bool, cause: Exception | None = None) -> None:
+        """Each spell of bad health is logged once."""
         if self._was_healthy and not healthy:
             log.warning("the elector for %r is not healthy, and stays out until it is", self._name, exc_info=cause)
         self._was_healthy = healthy
-        return healthy
-
-    async def wait(self, engine: Engine, driver: Driver, end: float, stop: Flag | None = None) -> bool:
-        """Wait until healthy. False if `end` or `stop` comes first."""
-        stop = stop or engine.closing
-        while not stop.is_set:
-            if self._predicate is None or await driver.call_user(self._check):
-                return not stop.is_set
-            if now() >= end:
-                return False
-            await driver.sleep(min(_interval(engine), end - now()), stop)
-        engine.check_open()
-        return False
-
-    def monitor(self, hold: Hold) -> None:
-        """Stop the hold, waiting or leading, as soon as the predicate is false or has hung for a TTL."""
-        if self._predicate is None:
-            return
-        engine = hold.engine
-
-        def step_down() -> None:
-            hold.ask_to_stop()
-            if hold.granted_at and not hold.in_block:  # no work will return and release it
-                hold.lose("its elector is not healthy", quietly=True)
-
-        def check() -> None:
-            if hold.over:
-                return
-            hang = engine.alarms.set(now() + engine.backend.ttl, step_down)
-            healthy = self._check()
-            engine.alarms.cancel(hang)
-            if healthy:
-                self.monitor(hold)
-            else:
-                step_down()
-
-        engine.alarms.set(now() + _interval(engine), lambda: engine.callbacks.submit(check))

@@ -10,14 +10,13 @@ from types import FunctionType
 from typing import Any, Final, ParamSpec, Protocol, TypeVar, overload
 
 from leaderlib.checks import check_flag, finished, is_async
-from leaderlib.clock import now
 from leaderlib.core.engine import Engine
 from leaderlib.durations import Duration
 from leaderlib.errors import Busy
 from leaderlib.events import Event, log
 from leaderlib.recipes import templates
 from leaderlib.recipes.decorators import caller, check_order, is_being_defined
-from leaderlib.recipes.lock import Lock, key_of, terms_of
+from leaderlib.recipes.lock import Lock, key_of, options_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -103,7 +102,7 @@ class Singleton:
             key_of(name)
         if timeout is not None and not wait:
             raise ValueError("timeout bounds the wait for another holder: pass wait=True with it")
-        terms = terms_of(timeout if wait else 0, max_hold)
+        options = options_of(timeout if wait else 0, max_hold)
 
         def decorate(function: Callable[..., Any], check: Callable[[object], None] | None = None) -> Callable[..., Any]:
             check_order(function)
@@ -112,13 +111,13 @@ class Singleton:
 
             def lock_for(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[str, Lock]:
                 text = name_for(*arguments, **keywords)
-                return text, Lock(self._engine, text, terms)
+                return text, Lock(self._engine, text, options)
 
             @functools.wraps(function)
             def call(*arguments: Any, **keywords: Any) -> Any:
                 if check and len(arguments) == 1 and not keywords:
                     check(arguments[0])
-                (text, lock), started, granted = lock_for(arguments, keywords), now(), False
+                (text, lock), started, granted = lock_for(arguments, keywords), self._engine().runtime.now(), False
                 try:
                     with lock:
                         granted = True
@@ -130,7 +129,7 @@ class Singleton:
 
             @functools.wraps(function)
             async def acall(*arguments: Any, **keywords: Any) -> Any:
-                (text, lock), started, granted = lock_for(arguments, keywords), now(), False
+                (text, lock), started, granted = lock_for(arguments, keywords), self._engine().runtime.now(), False
                 try:
                     async with lock:
                         granted = True
@@ -150,7 +149,7 @@ class Singleton:
 
 def skip(engine: Engine, name: str, started: float, reason: str) -> Skipped:
     log.debug("skipped: %s", reason)
-    engine.emit(Event("skipped", name, None, now() - started, reason))
+    engine.reporter.emit(Event("skipped", name, None, engine.runtime.now() - started, reason))
     return SKIPPED
 
 

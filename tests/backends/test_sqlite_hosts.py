@@ -334,7 +334,7 @@ def test_a_child_forked_from_c_while_its_parent_is_inside_sqlite_is_refused(star
         import ctypes, threading
         with coordinator.lock("at import"):
             inside, forked = threading.Event(), threading.Event()
-            database = coordinator._engine().backend._calls._database
+            database = coordinator._engine().service._backend._calls._database
             database.set_trace_callback(lambda _: (inside.set(), forked.wait()))
             threading.Thread(target=coordinator.elector("x").leader).start()
             inside.wait()
@@ -355,7 +355,7 @@ def test_a_child_forked_from_c_between_two_rows_of_a_read_contends(start, connec
         import ctypes, threading
         coordinator.elector("at import").acquire()
         inside = threading.Event()
-        coordinator._engine().backend._calls._database.text_factory = lambda _: (inside.set(), time.sleep(60))
+        coordinator._engine().service._backend._calls._database.text_factory = lambda _: (inside.set(), time.sleep(60))
         threading.Thread(target=coordinator.elector("at import").leader).start()
         inside.wait()
         time.sleep(0.1)  # for that thread to let go of the GIL

@@ -182,7 +182,7 @@ def test_a_restart_uses_no_attempt(cli):
 def test_a_history_that_cannot_be_read_is_shown_and_can_be_reset(cli, connect):
     coordinator = connect()
     with coordinator.lock("job") as lease:
-        coordinator._engine().backend.store(lease._hold.stake, '{"v":1,"slot":7}', now() + 10)
+        coordinator._engine().service._backend.store(lease._managed.claim, '{"v":1,"slot":7}', now() + 10)
     status = cli("status")
     assert (status.wait(), cli(*ONCE, "--", "true").wait()) == (0, 78)
     assert "unreadable" in "".join(iter(status.lines.get, None))

@@ -56,7 +56,7 @@ def test_a_late_running_never_undoes_done(service, connect, monkeypatch):
         return store(guard, value, now() + 0.5)
 
     with service.proxied() as (url, proxy), connect(url, ttl=20) as coordinator:
-        backend = coordinator._engine().backend
+        backend = coordinator._engine().service._backend
         store = backend.store
         monkeypatch.setattr(backend, "store", overtaken_store)
         job(coordinator)()

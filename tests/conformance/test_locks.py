@@ -13,7 +13,7 @@ import leaderlib
 from leaderlib.clock import now
 from leaderlib.contract import Claim
 from tests.threads import started_threads
-from tests.waiting import in_thread, records, until, until_queued
+from tests.waiting import in_thread, records, remembered, until, until_queued
 
 
 @pytest.fixture
@@ -130,7 +130,7 @@ def test_an_uncontended_lock_makes_two_calls_and_starts_no_thread(connect):
     coordinator, calls = connect(), []
     with coordinator.lock("warm"):
         pass
-    backend = coordinator._engine().backend
+    backend = coordinator._engine().service._backend
 
     def counted(name, method):
         return lambda *arguments: calls.append((threading.get_ident(), name)) or method(*arguments)
@@ -148,8 +148,10 @@ def test_a_deleted_record_is_noticed_and_its_release_spares_the_successor(connec
     lost = threading.Event()
     with pytest.raises(leaderlib.LeaseLost, match="record is gone"), one.lock("job") as lease:  # noqa: PT012
         lease.on_lost(lambda _: lost.set())
-        session = operator._engine().live_session(now() + 10)
-        operator._engine().backend.release(Claim(session.id, "lock/job", *records(one, "lock/job")), now() + 10)
+        session = operator._engine().sessions.open(now() + 10)
+        operator._engine().service._backend.release(
+            Claim(session.id, "lock/job", *records(one, "lock/job")), now() + 10
+        )
         successor = operator.elector("job").acquire()
         assert lost.wait(20)
     assert one.elector("job").leader().token == successor.token
@@ -196,8 +198,7 @@ def test_waiters_that_time_out_or_are_cancelled_leave_nothing_behind(connect):
     asyncio.run(main())
     keys = [f"{kind}/{name}" for kind in ("lock", "next", "queue") for name in names]
     until(lambda: not any(records(one, key) for key in keys))
-    engines = one._engine(), other._engine()
-    until(lambda: not any(engine.session.stakes or engine.watches._bells or engine.turns for engine in engines))
+    until(lambda: not remembered(one) and not remembered(other))
 
 
 def test_a_cycle_has_exactly_one_victim(connect):

@@ -96,9 +96,9 @@ def test_a_waiter_rides_out_an_outage_that_ends_its_session(connect, link):
     with holder.lock("job"):
         waiting = in_thread(waiter.elector("job").acquire)
         until(lambda: records(holder, "next/job"))
-        session = waiter._engine().session
+        session = waiter._engine().sessions.current
         link.hold()
-        until(lambda: session.ended)
+        until(lambda: session.ended.is_set)
     link.reset()
     link.heal()
     assert waiting.result(60).valid

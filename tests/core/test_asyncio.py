@@ -6,7 +6,7 @@ import time
 import pytest
 
 import leaderlib
-from leaderlib.core import deadline
+from leaderlib.core.session import deadline
 from tests.threads import started_threads
 from tests.waiting import until
 

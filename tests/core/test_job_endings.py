@@ -156,7 +156,7 @@ def test_runners_that_are_restarted_in_turn_use_no_attempt(spawn, connect, endin
     serve = background if ending == "the main thread ends" else "job.serve()"
     midnight = 86_400 * 20_000
     assert spawn(RESTARTED.format(moment=midnight - 3600, body="", serve="job()")).wait() == 0
-    reader = connect()._engine().backend
+    reader = connect()._engine().service._backend
     for _ in range(3):
         server = spawn(RESTARTED.format(moment=midnight + 60, body=body, serve=serve), ttl=20, fast_failover=True)
         assert server.hear() == 1

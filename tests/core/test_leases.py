@@ -18,7 +18,7 @@ from leaderlib.prometheus import Metrics
 from tests.backends.probes import outlives
 from tests.children import Child
 from tests.threads import started_threads
-from tests.waiting import in_thread, records, stopwatch, until, until_queued
+from tests.waiting import in_thread, records, remembered, stopwatch, until, until_queued
 
 
 def test_a_loss_is_raised_at_the_end_or_noted_on_the_blocks_own_exception(fake):
@@ -58,7 +58,7 @@ def test_locks_are_not_reentrant(fake):
 
 def test_a_lost_lease_that_is_still_being_released_is_no_reentry(fake, monkeypatch):
     coordinator = fake.connect()
-    backend, releasing, again = coordinator._engine().backend, threading.Event(), threading.Event()
+    backend, releasing, again = coordinator._engine().service._backend, threading.Event(), threading.Event()
     release = backend.release
 
     def slow_release(claim, deadline):
@@ -68,7 +68,7 @@ def test_a_lost_lease_that_is_still_being_released_is_no_reentry(fake, monkeypat
 
     monkeypatch.setattr(backend, "release", slow_release)
     with coordinator.lock("job") as lease:
-        lease._hold.abandon()  # as the alarm does when the margin after a loss is over
+        lease._managed.abandon()  # as the timer does when the margin after a loss is over
         assert releasing.wait(20)
     threading.Timer(0.2, again.set).start()
     with coordinator.lock("job") as successor:
@@ -96,10 +96,11 @@ def test_a_long_wait_with_no_cycle_is_no_deadlock_and_costs_an_empty_handed_wait
         chain = [in_thread(wait, fake.connect(), "y", "z")]
         until(lambda: fake.holder("y"))
         chain.append(in_thread(wait, fake.connect(), "x", "y"))
-        until(lambda: len(records(first, "waits/all")) == 2)
+        # A summary from each of the two, and a description of the one that holds a name which is wanted.
+        until(lambda: len(records(first, "waits/all")) == 3)
         with pytest.raises(TimeoutError):
             chain[1].result(1.5)
-        assert len(records(first, "waits/all")) == 2
+        assert len(records(first, "waits/all")) == 3
     assert [waiter.exception() for waiter in (empty_handed, *chain)] == [None] * 3
 
 
@@ -140,7 +141,7 @@ def test_a_step_of_the_wall_clock_changes_nothing(fake):
 def test_an_unexpected_error_in_the_renewal_loses_the_leases_and_says_why(fake, caplog):
     coordinator = fake.connect(ttl=2)
     lease = coordinator.elector("job").acquire()
-    coordinator._engine().backend.renew = Mock(side_effect=ZeroDivisionError)
+    coordinator._engine().service._backend.renew = Mock(side_effect=ZeroDivisionError)
     assert lease.wait_for_stop(10)
     until(lambda: "ZeroDivisionError" in caplog.text)
 
@@ -197,7 +198,7 @@ def test_an_interrupt_at_any_moment_of_acquiring_leaves_nothing_behind(tmp_path,
                     count += 1
                 except leaderlib.Busy:
                     pass
-            backend, end, keys = other._engine().backend, now() + 10, ["lock/free", "queue/held", "next/held"]
+            backend, end, keys = other._engine().service._backend, now() + 10, ["lock/free", "queue/held", "next/held"]
             while (left := [key for key in keys if backend.ids(key, end)]) and now() < end:
                 time.sleep(0.05)
             say(count > 100, left)
@@ -219,10 +220,9 @@ def test_many_names_and_timeouts_leave_no_memory_behind(fake):
         for _ in range(200):
             with pytest.raises(leaderlib.Busy), coordinator.lock("job", timeout=0.001):
                 pass
-    session = engine.session
-    until(lambda: not (session.stakes or session.orphans or engine.lines._lines or engine.watches._bells))
-    assert len(engine.alarms._times) < 200
-    assert not engine.backend.service.claims
+    until(lambda: not remembered(coordinator))
+    assert len(engine.runtime.timers._times) < 200
+    assert not fake._store.claims
 
 
 def test_the_stored_records_keep_their_format(fake):
@@ -230,7 +230,7 @@ def test_the_stored_records_keep_their_format(fake):
     coordinator.elector("orders/42", value="v", priority=2).acquire()
     with time_machine.travel(86_400, tick=False):
         coordinator.scheduled("job", every=60)(dict)()
-    store = coordinator._engine().backend.service
+    store = coordinator._engine().service._backend.service
     ((id, (_, record)),) = store.claims["my%20app/lock/orders%2F42"].items()
     assert record.data == f'{{"id":"{id}","v":1,"identity":"me","value":"v","priority":2}}'
     assert json.loads(store.values["my%20app/lock/job"]) | {"token": 0} == {
@@ -278,7 +278,7 @@ def test_the_fake_service_is_away_and_back_with_no_waiting(fake):
             with pytest.raises(leaderlib.Unavailable), coordinator.lock("other"):
                 pass
         with coordinator.lock("job", timeout=0):
-            assert elapsed() < coordinator._engine().call_timeout
+            assert elapsed() < coordinator._engine().service.call_timeout
 
 
 def test_a_thread_cannot_wait_for_a_name_that_it_leads_or_that_a_task_on_its_loop_holds(fake):
@@ -315,7 +315,7 @@ def test_lock_all_begins_again_after_an_outage_has_cost_it_the_first_names(fake)
 
 def test_a_waiters_claim_that_lands_late_does_not_block_those_ahead_of_it(fake):
     holder, ahead, late = fake.connect(), fake.connect(ttl=5), fake.connect(ttl=5)
-    backend, delayed = late._engine().backend, []
+    backend, delayed = late._engine().service._backend, []
     claim = backend.claim
 
     def lose_the_first(*arguments):
@@ -324,7 +324,7 @@ def test_a_waiters_claim_that_lands_late_does_not_block_those_ahead_of_it(fake):
             raise leaderlib.Unavailable
         return claim(*arguments)
 
-    backend.claim, late._engine().connect_timeout = lose_the_first, 5
+    backend.claim, late._engine().service.connect_timeout = lose_the_first, 5
     with holder.lock("job") as lease:
         first = in_thread(ahead.elector("job").acquire)
         until_queued(holder, "job")
@@ -338,7 +338,7 @@ def test_a_waiters_claim_that_lands_late_does_not_block_those_ahead_of_it(fake):
 
 def test_a_session_that_opens_too_slowly_is_unavailable(fake):
     coordinator = fake.connect(ttl=0.1)
-    backend = coordinator._engine().backend
+    backend = coordinator._engine().service._backend
     backend.open = lambda deadline, open=backend.open: time.sleep(0.1) or open(deadline)
     with pytest.raises(leaderlib.Unavailable, match="longer"), coordinator.lock("job"):
         pass

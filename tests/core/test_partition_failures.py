@@ -45,7 +45,7 @@ def follow(partition):
 
 
 def reports(fake):
-    claims = fake.connect()._engine().backend.read("reports/orders", float("inf"))
+    claims = fake.connect()._engine().service._backend.read("reports/orders", float("inf"))
     return [json.loads(each.data) for each in claims]
 
 
@@ -106,7 +106,7 @@ def test_a_partition_that_fails_everywhere_does_not_keep_a_new_member_from_its_s
 
 
 def fail_next(monkeypatch, coordinator, method, errors):
-    backend = coordinator._engine().backend
+    backend = coordinator._engine().service._backend
     real = getattr(backend, method)
 
     def request(*arguments):
@@ -128,7 +128,7 @@ def test_no_answer_of_the_service_ends_a_member_or_deposes_its_controller(fake, 
     fail_next(monkeypatch, coordinator, method, errors := [error] * 3)
     other.start(lambda *_: None)
     until(lambda: len(other.assignment().members) == 2)
-    until(lambda: "b" in {holder.engine.identity for holder in fake._holds() if holder.key.startswith("partition/")})
+    until(lambda: any('"b"' in lease.claim.data for lease in fake._leases() if lease.key.startswith("partition/")))
     other.stop()
     until(lambda: not errors and [each.leader for each in other.assignment()] == ["a", "a"])
     assert other.assignment().epoch == epoch

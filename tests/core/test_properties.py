@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from leaderlib.core.deadline import Deadline
+from leaderlib.core.session.deadline import Deadline
 from leaderlib.recipes.jobs.slots import Slots
 from leaderlib.recipes.partitions import assignment
 from leaderlib.recipes.partitions.layout import MAX_COPIES

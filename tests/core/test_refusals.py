@@ -18,7 +18,7 @@ ANSWERS = [leaderlib.ConfigError("the password is wrong: mend it"), KeyError("s3
 @contextlib.contextmanager
 def answering(coordinator, error, requests=REQUESTS):
     """Yields the list of requests that have failed."""
-    failed, backend, over = [], coordinator._engine().backend, False
+    failed, backend, over = [], coordinator._engine().service._backend, False
 
     def fail(request, *arguments):
         if over:

@@ -213,7 +213,7 @@ def test_a_bad_history_runs_nothing_and_ends_no_server(fake, clock, values, capl
 def test_no_answer_from_the_service_ends_serve(fake, request_name, error):
     coordinator, runs, refused = fake.connect(), [], []
     job = coordinator.scheduled("job", every=0.05)(lambda: runs.append(1))
-    backend, refusing = coordinator._engine().backend, threading.Event()
+    backend, refusing = coordinator._engine().service._backend, threading.Event()
     request = getattr(backend, request_name)
 
     def answer(*arguments):

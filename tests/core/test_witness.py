@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from leaderlib.contract import Silence, Survey
-from leaderlib.core.witness import Witness
+from leaderlib.core.session.witness import Witness
 
 TTLS = (1, 3, 10)
 steps = st.lists(st.tuples(st.integers(0, 4), st.sampled_from(["renew", "survey", "survey", "lose"])), max_size=60)

@@ -3,7 +3,7 @@
 from leaderlib.backends.redis import PrimaryBackend
 from leaderlib.backends.redis.safeguards import Safeguards
 from leaderlib.contract import Claim
-from leaderlib.core.deadline import Deadline
+from leaderlib.core.session.deadline import Deadline
 
 
 def no_local_deadline():

@@ -5,12 +5,10 @@ from __future__ import annotations
 from datetime import datetime
 from typing import TypeVar
 
-from leaderlib.clock import now
-from leaderlib.core.acquisition import Terms
+from leaderlib.core.waiting import Options
 from leaderlib.errors import Busy, JobFailed
 from leaderlib.recipes.jobs import history
 from leaderlib.recipes.jobs.runner import Runner
-from leaderlib.recipes.jobs.slots import wall_clock
 from leaderlib.recipes.singleton import SKIPPED, Skipped
 
 R = TypeVar("R")
@@ -28,19 +26,19 @@ class Call(Runner[R]):
 
         Raises JobFailed, or Busy if another still has the job after `timeout` or when the next slot falls due.
         """
-        self._slot = self.slots.meant(arrival := wall_clock())
+        self._slot = self.slots.meant(arrival := self.wall_clock())
         await self.sleep_until(self._slot)
-        self.retry_by = now() + min(timeout, (self.slots.after(self._slot) - wall_clock()).total_seconds())
+        self.retry_by = self.now() + min(timeout, (self.slots.after(self._slot) - self.wall_clock()).total_seconds())
         self.saw(await history.latest(self.engine, self.driver, self.key, stop=self.stop))
         if arrival >= self._slot:  # it came after whatever it has found, so it is somebody's deliberate retry
             self.retry_at = 0.0
         while not self.is_settled(self.due()):
             if delay := self.delay(self.due()):
                 await self.sleep(min(delay, 1))  # meanwhile another call may finish the slot
-                await self.look(until=max(self.retry_by, now() + self.engine.connect_timeout))
+                await self.look(until=max(self.retry_by, self.now() + self.engine.service.connect_timeout))
                 continue
             try:
-                result = await self.take_turn(Terms(max(self.retry_by - now(), 0)))
+                result = await self.run_under_lock(Options(max(self.retry_by - self.now(), 0)))
             except Busy:
                 if self.ran:  # it is the job's own
                     raise

@@ -8,9 +8,8 @@ from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from leaderlib.checks import check_call, check_flag, finished, is_async
-from leaderlib.clock import now
-from leaderlib.core.drivers import FOREVER, THREAD, Driver, Flag, run
 from leaderlib.core.engine import Engine
+from leaderlib.core.runtime import FOREVER, Driver, Flag, run
 from leaderlib.errors import Busy
 from leaderlib.recipes.campaign import Campaign
 from leaderlib.recipes.decorators import check_order
@@ -84,11 +83,11 @@ def _job(engine: Callable[[], Engine], schedule: Schedule, wait: bool, function:
         raise ValueError(f"the name {schedule.name!r} is not a template, as a singleton's is: make a job for each name")
 
     def blocking(method: Callable[..., Coroutine[Any, Any, R]]) -> Callable[..., R]:
-        return lambda *arguments, **keywords: run(method(THREAD, *arguments, **keywords))
+        return lambda *arguments, **keywords: run(method(engine().runtime.blocking, *arguments, **keywords))
 
     def awaitable(method: Callable[..., Coroutine[Any, Any, R]]) -> Callable[..., Coroutine[Any, Any, R]]:
         async def twin(*arguments: Any, **keywords: Any) -> R:
-            return await method(engine().loop_driver, *arguments, **keywords)
+            return await method(engine().runtime.on_loop, *arguments, **keywords)
 
         return twin
 
@@ -97,9 +96,11 @@ def _job(engine: Callable[[], Engine], schedule: Schedule, wait: bool, function:
         setattr(call, method.__name__, blocking(method))
         setattr(call, f"a{method.__name__}", awaitable(method))
     if steps.is_async:
-        from leaderlib.core.loop import run_on_new_loop
+        from leaderlib.core.runtime.loop import run_on_new_loop
 
-        call.serve = lambda *arguments, **keywords: run_on_new_loop(call.aserve(*arguments, **keywords))
+        call.serve = lambda *arguments, **keywords: run_on_new_loop(
+            engine().runtime.host, call.aserve(*arguments, **keywords)
+        )
     return call
 
 
@@ -129,7 +130,8 @@ class _Steps:
         return lambda attempt: driver.call_user(call, attempt)
 
     async def call(self, driver: Driver, /, *arguments: Any, **keywords: Any) -> Any:
-        engine, started, reason = self._engine(), now(), "its slot is done"
+        engine = self._engine()
+        started, reason = engine.runtime.now(), "its slot is done"
         body = self._body(driver, arguments, keywords)
         call = Call(engine, driver, self._schedule, body, cancel=self.is_async, stop=Flag())
         try:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from leaderlib.core.retry import Stopped
+from leaderlib.core.runtime import Stopped
 
 _ORDERLY = (None, 0, 128 + signal.SIGINT, 128 + signal.SIGTERM)
 """A handler that exits with another status, as those of Celery's and gunicorn's time limits do, reports a failure."""

@@ -8,11 +8,10 @@ from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
 from leaderlib import records
-from leaderlib.clock import now
-from leaderlib.core.acquisition import Terms
-from leaderlib.core.drivers import Driver, Flag
 from leaderlib.core.engine import Engine
-from leaderlib.core.hold import Hold
+from leaderlib.core.lease import ManagedLease
+from leaderlib.core.runtime import Driver, Flag
+from leaderlib.core.waiting import Options
 from leaderlib.errors import ConfigError
 from leaderlib.recipes.lock import under_lock
 
@@ -103,15 +102,17 @@ async def load(
     engine: Engine, driver: Driver, key: str, *, until: float | None = None, stop: Flag | None = None
 ) -> Entry | None:
     """The entry as it is stored. Raises BadHistory."""
-    return parse(await engine.ask(driver, engine.backend.load, key, until=until, stop=stop), records.name_of(key))
+    return parse(
+        await engine.service.ask(driver, engine.service.load, key, until=until, stop=stop), records.name_of(key)
+    )
 
 
 async def latest(engine: Engine, driver: Driver, key: str, *, stop: Flag | None = None) -> Entry | None:
     """Like `load`, but an entry is running only while its lease stands."""
-    engine.check_open()
+    engine.service.check_open()
     entry = await load(engine, driver, key, stop=stop)
     while entry and entry.run.outcome == "running":
-        holders = records.alive(await engine.ask(driver, engine.backend.read, key, stop=stop))
+        holders = records.alive(await engine.service.ask(driver, engine.service.read, key, stop=stop))
         if any(record.token == entry.run.token for record in holders):
             break
         before, entry = entry, await load(engine, driver, key, stop=stop)
@@ -125,17 +126,18 @@ async def last_run(engine: Engine, driver: Driver, key: str) -> Run | None:
     return entry.run if entry else None
 
 
-async def store(hold: Hold, driver: Driver, value: str, *, patience: float | None = None) -> None:
+async def store(
+    engine: Engine, driver: Driver, lease: ManagedLease, value: str, *, patience: float | None = None
+) -> None:
     """Raises LeaseLost if the service no longer has the claim. By default it tries for as long as the lease lasts."""
-    engine = hold.engine
     if patience is None:
-        patience = max(hold.remaining(), engine.connect_timeout)
-    until = now() + patience * engine.backend.retry_outages
-    if not await engine.ask(driver, engine.backend.store, hold.stake, value, until=until):
-        hold.lose("its record is gone from the service")
-        raise hold.error()
+        patience = max(lease.remaining(), engine.service.connect_timeout)
+    until = engine.runtime.now() + (patience if engine.service.connect_timeout else 0)
+    if not await engine.service.ask(driver, engine.service.store, lease.claim, value, until=until):
+        lease.lose("its record is gone from the service")
+        raise lease.error()
 
 
 async def reset(engine: Engine, driver: Driver, name: str, timeout: float) -> None:
     """Forget a job's history. Raises Busy if it is still running after `timeout`."""
-    await under_lock(engine, driver, name, Terms(timeout), lambda hold: store(hold, driver, records.dump()))
+    await under_lock(engine, driver, name, Options(timeout), lambda lease: store(engine, driver, lease, records.dump()))

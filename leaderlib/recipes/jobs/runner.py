@@ -5,19 +5,17 @@ from __future__ import annotations
 from datetime import datetime, timedelta
 from typing import Generic, NamedTuple, TypeVar
 
-from leaderlib.clock import now
-from leaderlib.core.acquisition import Terms
-from leaderlib.core.drivers import FOREVER, Driver, Flag
 from leaderlib.core.engine import Engine
-from leaderlib.core.hold import Hold
-from leaderlib.core.retry import Stopped
+from leaderlib.core.lease import ManagedLease
+from leaderlib.core.runtime import FOREVER, Driver, Flag, Stopped
+from leaderlib.core.waiting import Options
 from leaderlib.errors import LeaseLost
 from leaderlib.events import log
 from leaderlib.recipes.jobs import history
 from leaderlib.recipes.jobs.attempt import Attempt, Body
 from leaderlib.recipes.jobs.history import BadHistory, Entry, Run
 from leaderlib.recipes.jobs.retries import Retries
-from leaderlib.recipes.jobs.slots import Slots, wall_clock
+from leaderlib.recipes.jobs.slots import Slots
 from leaderlib.recipes.lock import key_of, under_lock
 from leaderlib.recipes.singleton import SKIPPED, Skipped
 
@@ -48,6 +46,7 @@ class Runner(Generic[R]):
         """With `cancel`, a lost lease cancels the body. `stop` ends a wait with Stopped, and asks the body to stop."""
         self.engine = engine
         self.driver = driver
+        self.now, self.wall_clock = engine.runtime.now, engine.runtime.host.wall_clock
         self.name, self.slots, self.retries = schedule
         self.key = key_of(self.name)
         self.stop = stop
@@ -70,15 +69,15 @@ class Runner(Generic[R]):
 
     def saw(self, entry: Entry | None, *, age: float = 0) -> None:
         """A delay counts from `age` seconds before the first sight of the failure, so no two clocks are compared."""
-        if entry and entry.run.slot > wall_clock() + TOO_FAR_AHEAD:
+        if entry and entry.run.slot > self.wall_clock() + TOO_FAR_AHEAD:
             raise BadHistory(
                 f"the job {self.name!r} last ran for {entry.run.slot.isoformat()}, which is in the future, on "
                 f"{entry.run.runner!r}: correct that server's clock or this one's; if it was that one, call "
                 f"job.reset() or run `leaderlib reset`"
             )
         if entry and not (self.last and history.dump(entry) == history.dump(self.last)):
-            left = (self.slots.after(entry.run.slot) - wall_clock()).total_seconds()
-            self.retry_at = now() - age + self.retries.delay(entry, left + age)
+            left = (self.slots.after(entry.run.slot) - self.wall_clock()).total_seconds()
+            self.retry_at = self.now() - age + self.retries.delay(entry, left + age)
         self.last = entry
 
     def owed(self, due: list[datetime]) -> list[tuple[datetime, int]]:
@@ -91,7 +90,7 @@ class Runner(Generic[R]):
         """The seconds until what is owed may start. A new slot waits for nothing."""
         if not self.last or any(slot > self.last.run.slot for slot in due):
             return 0.0
-        return max(min(self.retry_at, self.retry_by) - now(), 0.0)
+        return max(min(self.retry_at, self.retry_by) - self.now(), 0.0)
 
     def is_settled(self, due: list[datetime]) -> bool:
         """Even a last attempt is waited for: its runner may die, or shut down and give it back."""
@@ -99,66 +98,66 @@ class Runner(Generic[R]):
 
     async def sleep_until(self, moment: datetime) -> None:
         """In short naps, because the wall clock may be stepped. It ends too if that clock stops or goes back."""
-        longest = (moment - wall_clock()).total_seconds() + 1
-        end = now() + longest
-        while 0 < (left := (moment - wall_clock()).total_seconds()) <= longest and now() < end:
+        longest = (moment - self.wall_clock()).total_seconds() + 1
+        end = self.now() + longest
+        while 0 < (left := (moment - self.wall_clock()).total_seconds()) <= longest and self.now() < end:
             await self.sleep(min(left, 1))
 
     async def sleep(self, seconds: float) -> None:
-        if await self.driver.sleep(seconds, self.stop, self.engine.closing):
-            self.engine.check_open()
+        if await self.driver.sleep(seconds, self.stop, self.engine.service.closing):
+            self.engine.service.check_open()
             raise Stopped
 
-    async def take_turn(self, terms: Terms) -> R | Skipped:
+    async def run_under_lock(self, options: Options) -> R | Skipped:
         """Wait for the lock and run what is owed. Waiting while a peer runs is what makes a takeover immediate.
 
         The lock is never held through a delay, where it would keep out a call that need not wait.
         """
         return await under_lock(
-            self.engine, self.driver, self.name, terms, self._run_owed, stop=self.stop, cancel=self._cancel
+            self.engine, self.driver, self.name, options, self._run_owed, stop=self.stop, cancel=self._cancel
         )
 
-    async def _run_owed(self, hold: Hold) -> R | Skipped:
+    async def _run_owed(self, lease: ManagedLease) -> R | Skipped:
         await self.look()
         if self.last and self.last.run.outcome == "running":
-            await self._record_death(hold, self.last.abandoned())
+            await self._record_death(lease, self.last.abandoned())
         due = self.due()
         result: R | Skipped = SKIPPED
         while (owed := self.owed(due)) and not self.delay(due):
-            if hold.asked:
+            if lease.status.asked_to_stop:
                 raise Stopped
-            attempt = Attempt(hold, self.driver, self._begin(hold, *owed[0]))
+            attempt = Attempt(self.engine, self.driver, lease, self._begin(lease, *owed[0]))
             self.ran = True
             try:
                 result = await attempt.run(self._body)
             except BaseException as error:
                 # An old slot that keeps failing must not cost the new one its run.
-                for_caller = self.raises_failure and (len(owed) == 1 or hold.is_set)
+                for_caller = self.raises_failure and (len(owed) == 1 or lease.is_set)
                 if error is not attempt.error or for_caller or not self._absorb(attempt, error):
                     raise
-                hold.check()
+                lease.check()
             self._saw_own(attempt.entry)
             if len(owed) == 1:  # after a failure, a peer gets the next attempt
                 break
         return result
 
-    def _begin(self, hold: Hold, slot: datetime, attempt: int) -> Entry:
+    def _begin(self, lease: ManagedLease, slot: datetime, attempt: int) -> Entry:
         last, deaths = self.last, 0
         if last and slot <= last.run.slot:
             deaths = last.deaths
         elif last:
             self._log_left_out(last.run, slot)
         return Entry(
-            Run(self.slots.local(slot), attempt, self.engine.identity, hold.stake.token, "running"), deaths=deaths
+            Run(self.slots.local(slot), attempt, self.engine.identity, lease.claim.token, "running"), deaths=deaths
         )
 
     def _saw_own(self, entry: Entry) -> None:
         self.saw(history.parse(history.dump(entry), self.name))
         # A peer's delay ends a little sooner, in case the fault lies with this server.
-        self.retry_at += min(max(self.retry_at - now(), 0) / 10, 1)
+        self.retry_at += min(max(self.retry_at - self.now(), 0) / 10, 1)
 
-    async def _record_death(self, hold: Hold, entry: Entry) -> None:
-        await history.store(hold, self.driver, history.dump(entry))
+    async def _record_death(self, lease: ManagedLease, entry: Entry) -> None:
+        await history.store(self.engine, self.driver, lease, history.dump(entry))
         self.saw(entry)
         if not entry.shutdown:
             report = log.warning if self.retries.next_attempt(entry) else log.error
@@ -170,7 +169,7 @@ class Runner(Generic[R]):
         from leaderlib.recipes.jobs.endings import is_failure
 
         entry = attempt.entry
-        if not is_failure(error) or (isinstance(error, LeaseLost) and attempt.hold.lost):
+        if not is_failure(error) or (isinstance(error, LeaseLost) and attempt.lease.status.loss):
             return False
         if entry.run.outcome != "done":
             cause = f"it exited with {error.code!r}" if isinstance(error, SystemExit) else str(error) or repr(error)

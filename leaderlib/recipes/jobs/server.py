@@ -5,22 +5,18 @@ from __future__ import annotations
 from datetime import datetime
 from typing import Any
 
-from leaderlib.clock import now
-from leaderlib.core.acquisition import Terms
-from leaderlib.core.drivers import FOREVER, Driver
-from leaderlib.core.queue import sibling
+from leaderlib.core.reporter import Throttle
+from leaderlib.core.runtime import FOREVER, Driver
+from leaderlib.core.waiting import Options
+from leaderlib.core.waiting.tickets import sibling
 from leaderlib.errors import LeaseLost, Unavailable
 from leaderlib.events import Event, log
 from leaderlib.recipes.campaign import Campaign
-from leaderlib.recipes.group import enrol
 from leaderlib.recipes.jobs import history
 from leaderlib.recipes.jobs.attempt import Body
 from leaderlib.recipes.jobs.history import BadHistory
 from leaderlib.recipes.jobs.runner import Runner, Schedule
-from leaderlib.recipes.jobs.slots import EARLY, wall_clock
-
-REMIND_AFTER = 60.0
-"""How often a fault that lasts is logged."""
+from leaderlib.recipes.jobs.slots import EARLY
 
 
 class Server(Runner[Any]):
@@ -32,10 +28,10 @@ class Server(Runner[Any]):
         super().__init__(campaign.engine, driver, schedule, body, cancel=cancel, stop=campaign)
         self._campaign = campaign
         self._servers_key = sibling("servers", self.key)
-        self._began = self._woke = wall_clock()
+        self._began = self._woke = self.wall_clock()
         self._is_new = True
         self._ahead_of_peers = False
-        self._reported = ("", 0.0)
+        self._reports = Throttle()
 
     async def run(self) -> None:
         """Until the campaign is stopped. Raises ConfigError only for a refusal at first contact."""
@@ -43,8 +39,8 @@ class Server(Runner[Any]):
 
     async def _serve(self) -> None:
         while not self.stop.is_set:
-            with self._campaign.hold(self.name, self._servers_key) as presence:
-                await enrol(presence, self.driver, self.engine.body, self.stop)
+            with self._campaign.leasing(self.name, self._servers_key) as presence:
+                await self.engine.acquire(presence, self.driver, Options(shared=True, retry_forever=True))
                 try:
                     await self._step()
                     while presence.remaining() and not self.stop.is_set:
@@ -53,29 +49,29 @@ class Server(Runner[Any]):
                     await presence.release(self.driver)
 
     async def _step(self) -> None:
-        """Take one turn, or sleep until there may be something to do."""
+        """Run what is owed, or sleep until there may be something to do."""
         try:
             if self._is_new:
                 await self._join()
             await self.look(FOREVER)
-            coming = self.slots.after(wall_clock())
+            coming = self.slots.after(self.wall_clock())
             if self.is_settled(due := self.due()):
                 await self.sleep_until(coming)
             elif delay := self.delay(due):
                 await self.sleep(min(delay, 1))
             else:
-                await self.take_turn(Terms(tireless=True))
+                await self.run_under_lock(Options(retry_forever=True))
         except (BadHistory, LeaseLost, Unavailable) as error:
-            if self.engine.inherited:
+            if self.engine.runtime.inherited:
                 raise
             if not isinstance(error, LeaseLost):  # the log has that already
                 self._report(error)
-            period = self.slots.after(moment := wall_clock()) - self.slots.current(moment)
+            period = self.slots.after(moment := self.wall_clock()) - self.slots.current(moment)
             await self.sleep(min(period.total_seconds() / 4, 1))  # a peer gets the next attempt
-        self._ahead_of_peers, self._woke = False, wall_clock()
+        self._ahead_of_peers, self._woke = False, self.wall_clock()
 
     def due(self) -> list[datetime]:
-        current = self.slots.current(moment := wall_clock())
+        current = self.slots.current(moment := self.wall_clock())
         if self._ahead_of_peers:
             return self._since_last(current)
         # A slot that this server woke for is not missed just because the next began on its way to the lock.
@@ -88,11 +84,14 @@ class Server(Runner[Any]):
         engine, driver = self.engine, self.driver
         found = await history.load(engine, driver, self.key, until=FOREVER, stop=self.stop)
         ended = found.run.ended if found else None
-        self.saw(found, age=max((wall_clock() - ended).total_seconds(), 0) if ended else 0)
+        self.saw(found, age=max((self.wall_clock() - ended).total_seconds(), 0) if ended else 0)
         self._is_new = False
-        if len(due := self._since_last(self.slots.current(wall_clock()))) < 2:
+        if len(due := self._since_last(self.slots.current(self.wall_clock()))) < 2:
             return
-        if len(await engine.ask(driver, engine.backend.ids, self._servers_key, until=FOREVER, stop=self.stop)) < 2:
+        if (
+            len(await engine.service.ask(driver, engine.service.ids, self._servers_key, until=FOREVER, stop=self.stop))
+            < 2
+        ):
             return
         await self.sleep(1.5 * (due[1] - due[0]).total_seconds())
         await self.look(FOREVER)
@@ -109,11 +108,9 @@ class Server(Runner[Any]):
         return [*slots, current]
 
     def _report(self, error: Exception) -> None:
-        text, remind_at = self._reported
-        if str(error) != text or now() >= remind_at:
-            self._reported = str(error), now() + REMIND_AFTER
+        if self._reports.allows(str(error), self.now()):
             if isinstance(error, BadHistory):
                 log.error("%s; no slot runs until then", error)
-                self.engine.emit(Event("refused", None, None, 0.0, str(error)))
+                self.engine.reporter.emit(Event("refused", None, None, 0.0, str(error)))
             else:
                 log.warning("the job %r could not read or write its history: %s; trying again", self.name, error)

@@ -14,10 +14,6 @@ EARLY = timedelta(seconds=30)
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
-def wall_clock() -> datetime:
-    return datetime.now(UTC)
-
-
 def _zone(name: str | tzinfo) -> tzinfo:
     from difflib import get_close_matches
     from zoneinfo import ZoneInfo, available_timezones

@@ -9,9 +9,9 @@ from typing import Any
 from leaderlib import forks
 from leaderlib.checks import check_call, is_async
 from leaderlib.contract import Refused
-from leaderlib.core.drivers import THREAD, Driver, run
 from leaderlib.core.engine import Engine
 from leaderlib.core.lease import Lease
+from leaderlib.core.runtime import Driver, run
 from leaderlib.errors import Unavailable
 from leaderlib.recipes.campaign import Campaign
 from leaderlib.recipes.partitions.assignment import Assignment, parse
@@ -55,9 +55,9 @@ class Partitions:
         and refusals are ridden out. Raises ConfigError if the members disagree, or for a refused login or an unsafe
         server at first contact.
         """
-        from leaderlib.core.loop import run_on_new_loop
+        from leaderlib.core.runtime.loop import run_on_new_loop
 
-        run_on_new_loop(self._begin(lead))
+        run_on_new_loop(self._engine().runtime.host, self._begin(lead))
 
     async def arun(self, lead: Lead) -> None:
         await self._begin(lead)
@@ -67,30 +67,32 @@ class Partitions:
         forks.check_may_run_in_background()
         engine, layout = self._engine(), self._layout
         with contextlib.suppress(Unavailable, Refused):  # the member rides these out, and checks again
-            roster = run(engine.ask(THREAD, engine.backend.read, layout.key("roster"), until=0))
-            layout.check(roster, run(self._load(THREAD, until=0)))
-        engine.spawn(self._begin(lead))
+            roster = run(
+                engine.service.ask(engine.runtime.blocking, engine.service.read, layout.key("roster"), until=0)
+            )
+            layout.check(roster, run(self._load(self._engine().runtime.blocking, until=0)))
+        engine.runtime.spawn(self._begin(lead))
 
     def stop(self) -> None:
         """Leave the fleet, and wait for every `lead` and `follow` to return."""
         if self._campaign:
-            run(self._campaign.stop(THREAD))
+            run(self._campaign.stop(self._engine().runtime.blocking))
 
     async def astop(self) -> None:
         if self._campaign:
-            await self._campaign.stop(self._engine().loop_driver)
+            await self._campaign.stop(self._engine().runtime.on_loop)
 
     def assignment(self) -> Assignment:
         """The stored assignment. It needs no membership."""
-        return run(self._load(THREAD)) or self._layout.blank()
+        return run(self._load(self._engine().runtime.blocking)) or self._layout.blank()
 
     async def aassignment(self) -> Assignment:
-        return await self._load(self._engine().loop_driver) or self._layout.blank()
+        return await self._load(self._engine().runtime.on_loop) or self._layout.blank()
 
     async def _load(self, driver: Driver, until: float | None = None) -> Assignment | None:
         engine = self._engine()
-        engine.check_open()
-        return parse(await engine.ask(driver, engine.backend.load, self._layout.key("controller"), until=until))
+        engine.service.check_open()
+        return parse(await engine.service.ask(driver, engine.service.load, self._layout.key("controller"), until=until))
 
     def _begin(self, lead: Lead) -> Coroutine[Any, Any, None]:
         from leaderlib.recipes.partitions.member import Member

@@ -5,8 +5,10 @@ from __future__ import annotations
 import asyncio
 import math
 from collections.abc import Callable
+from functools import partial
 
-from leaderlib.clock import now
+from leaderlib.core.runtime import Runtime
+from leaderlib.core.runtime.loop import post
 from leaderlib.recipes.partitions.planner import FAILURES_TO_MOVE
 
 SHORTEST_WAIT = 5.0
@@ -24,29 +26,30 @@ class Failures:
     the wait for it is as long as the trouble has lasted so far. For the member's event loop only.
     """
 
-    def __init__(self, changed: Callable[[], None]) -> None:
+    def __init__(self, runtime: Runtime, changed: Callable[[], None]) -> None:
         self.counts: dict[int, int] = {}
         """For a partition, how many calls have raised in a row, up to FAILURES_TO_MOVE."""
         self.error = ""
         """The type of the last exception. Its text may hold a secret, and stays in the log."""
+        self._runtime = runtime
         self._changed = changed
         self._began_at: dict[int, float] = {}
         self._lasted: dict[int, float] = {}
-        self._timers: dict[int, asyncio.TimerHandle] = {}
+        self._timers: dict[int, int] = {}
         self._first_at = self._last_at = -math.inf
 
     def began(self, number: int) -> None:
         """`lead` is being called."""
-        self._began_at[number] = now()
+        self._began_at[number] = self._runtime.now()
         if number in self.counts:
             self._forget_after(number, _bounded(2 * self._lasted[number]))
 
     def failed(self, number: int, error: Exception) -> None:
         self._cancel_timer(number)
-        if now() > self._last_at + 2 * LONGEST_WAIT:
-            self._first_at = now()
-        self._last_at = now()
-        self._lasted[number] = now() - self._began_at.get(number, now())
+        if self._runtime.now() > self._last_at + 2 * LONGEST_WAIT:
+            self._first_at = self._runtime.now()
+        self._last_at = self._runtime.now()
+        self._lasted[number] = self._runtime.now() - self._began_at.get(number, self._runtime.now())
         if (count := self.counts.get(number, 0)) < FAILURES_TO_MOVE:
             self.counts[number], self.error = count + 1, type(error).__name__
             self._changed()
@@ -62,12 +65,15 @@ class Failures:
 
     def _forget_after(self, number: int, seconds: float) -> None:
         self._cancel_timer(number)
-        self._timers[number] = asyncio.get_running_loop().call_later(seconds, self._forget, number)
+
+        def forget() -> None:
+            if self._timers.get(number) == timer:  # else it was cancelled on its way to the loop
+                del self.counts[number], self._lasted[number], self._timers[number]
+                self._changed()
+
+        on_loop = partial(post, asyncio.get_running_loop(), forget)
+        timer = self._timers[number] = self._runtime.timers.call_at(self._runtime.now() + seconds, on_loop)
 
     def _cancel_timer(self, number: int) -> None:
         if timer := self._timers.pop(number, None):
-            timer.cancel()
-
-    def _forget(self, number: int) -> None:
-        del self.counts[number], self._lasted[number], self._timers[number]
-        self._changed()
+            self._runtime.timers.cancel(timer)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
-import os
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
@@ -13,11 +12,9 @@ from typing import Any
 import tenacity
 
 from leaderlib.checks import finished, is_async
-from leaderlib.core.acquisition import Terms, acquire
-from leaderlib.core.block import Block
-from leaderlib.core.drivers import FOREVER
-from leaderlib.core.lease import Lease
-from leaderlib.core.retry import Stopped
+from leaderlib.core.lease import Block, Lease
+from leaderlib.core.runtime import FOREVER, Stopped
+from leaderlib.core.waiting import Options
 from leaderlib.errors import LeaseLost
 from leaderlib.events import log
 from leaderlib.recipes.campaign import Campaign
@@ -47,34 +44,34 @@ class Member:
         self.assignment = layout.blank()
         self.name: str | None = None
         self._campaign = campaign
-        self._driver = self.engine.loop_driver
-        self._ask = partial(self.engine.ask, self._driver, until=FOREVER, stop=campaign)
+        self._driver = self.engine.runtime.on_loop
+        self._ask = partial(self.engine.service.ask, self._driver, until=FOREVER, stop=campaign)
         self._lead = lead
         self._follow = follow
-        self._process = os.urandom(8).hex()
+        self._process = self.engine.runtime.unique(8)
         self._roles: dict[int, tuple[int, Campaign]] = {}
         self._latest_task: dict[int, asyncio.Task[None]] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: dict[asyncio.Task[None], None] = {}
         self._failure: BaseException | None = None
         self._reports: dict[int, int] = {}
-        self._reported = self._driver.bell()
-        self._failures = Failures(self._reported.ring)
+        self._reported = self._driver.wakeup()
+        self._failures = Failures(self.engine.runtime, self._reported.wake)
 
     async def operate(self) -> None:
         """Until the campaign is stopped and all work has drained. Raises ConfigError."""
-        layout, backend = self.layout, self.engine.backend
+        layout, service = self.layout, self.engine.service
         elector = Elector(lambda: self.engine, f"{layout.name}/controller", layout.key("controller"))
         try:
             async with self._membership("roster", count=layout.count, replicas=layout.replicas):
-                stored = assignment.parse(await self._ask(backend.load, layout.key("controller")))
-                layout.check(await self._ask(backend.read, layout.key("roster")), stored)
+                stored = assignment.parse(await self._ask(service.load, layout.key("controller")))
+                layout.check(await self._ask(service.read, layout.key("roster")), stored)
                 election = self._spawn(elector.arun(self._control))
                 self._spawn(self._publish_reports())
                 try:
-                    with watching(self.engine, self._driver, [layout.key("controller")], self._campaign) as bell:
+                    with watching(self.engine, self._driver, [layout.key("controller")], self._campaign) as wakeup:
                         while not self._campaign.is_set:
                             await self._refresh()
-                            await bell.wait(self.engine.watches.reread_interval())
+                            await wakeup.wait(self.engine.watches.reread_interval())
                 finally:
                     self._campaign.set()
                     election.cancel()
@@ -93,29 +90,29 @@ class Member:
     def _membership(self, kind: str, **fields: object) -> Membership:
         layout = self.layout
         fields["process"] = self._process
-        return Membership(lambda: self.engine, layout.name, layout.key(kind), fields, tireless_until=self._campaign)
+        return Membership(lambda: self.engine, layout.name, layout.key(kind), fields, retry_until=self._campaign)
 
     def _spawn(self, steps: Coroutine[Any, Any, object]) -> asyncio.Task[None]:
         """A task whose unexpected end stops the member, and is raised by it."""
 
         def ended(task: asyncio.Task[Any]) -> None:
-            self._tasks.discard(task)
+            del self._tasks[task]
             if not task.cancelled() and (error := task.exception()) and not isinstance(error, Stopped):
                 self._failure = self._failure or error
                 self._campaign.set()
 
         task: asyncio.Task[Any] = asyncio.create_task(steps)
-        self._tasks.add(task)
+        self._tasks[task] = None
         task.add_done_callback(ended)
         return task
 
     async def _control(self, lease: Lease) -> None:
-        await control(self.layout, lease._hold, lambda: self.assignment)
+        await control(self.engine, self.layout, lease._managed, lambda: self.assignment)
 
     # Roles
 
     async def _refresh(self) -> None:
-        found = assignment.parse(await self._ask(self.engine.backend.load, self.layout.key("controller")))
+        found = assignment.parse(await self._ask(self.engine.service.load, self.layout.key("controller")))
         if not found or not found.supersedes(self.assignment) or not self.layout.fits(found):
             return
         self.assignment = found
@@ -141,13 +138,13 @@ class Member:
     async def _play(self, number: int, role: int, part: Campaign, before: asyncio.Task[None] | None) -> None:
         """Play one role for one partition, after the previous role has drained, and again whenever it fails."""
 
-        async def back_off(seconds: float) -> None:
-            if await self._driver.sleep(seconds, part):
+        async def back_off(most: float) -> None:
+            if await self._driver.sleep(max(most * self.engine.runtime.random(), 0.1), part):
                 raise Stopped
 
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception_type(_Failed),
-            wait=tenacity.wait_random_exponential(multiplier=0.5, min=0.1, max=10),
+            wait=tenacity.wait_exponential(multiplier=0.5, max=10),
             sleep=back_off,
         )
         self._campaign.listen(part.set)
@@ -162,24 +159,24 @@ class Member:
                 self._failures.left(number)
 
     async def _lead_once(self, number: int, part: Campaign) -> None:
-        with part.hold(f"{self.layout.name}/{number}", self.layout.partition_key(number)) as hold:
-            await acquire(hold, self._driver, Terms(tireless=True))
+        with part.leasing(f"{self.layout.name}/{number}", self.layout.partition_key(number)) as lease:
+            await self.engine.acquire(lease, self._driver, Options(retry_forever=True))
             if self.layout.replicas > 1:  # another may have led, and this copy fallen behind, during the wait
                 await self._refresh()
-            block = Block(hold)
+            block = Block(lease)
 
             async def lead() -> None:
-                if not hold.is_set:
+                if not lease.is_set:
                     self._failures.began(number)
-                    await self._call(self._lead, Partition(self, number, hold), block.lease)
-                await hold.wait_for_stop(self._driver, FOREVER)
+                    await self._call(self._lead, Partition(self, number, lease), block.public)
+                await lease.wait_for_stop(self._driver, FOREVER)
 
             try:
                 await block.around(self._driver, lead, cancel=is_async(self._lead))
             except Exception as error:
-                if not (isinstance(error, LeaseLost) and hold.lost):
+                if not (isinstance(error, LeaseLost) and lease.status.loss):
                     log.exception("leading partition %d of %r failed", number, self.layout.name)
-                    if not hold.lost:  # else the loss may be the cause, and that says nothing of this member
+                    if not lease.status.loss:  # else the loss may be the cause, and that says nothing of this member
                         self._failures.failed(number, error)
                     raise _Failed from error
 
@@ -213,11 +210,11 @@ class Member:
                 del self._reports[number]
             else:
                 self._reports[number] = term
-            self._reported.ring()
+            self._reported.wake()
 
     async def _publish_reports(self) -> None:
         """One record has all of this member's reports. The next is in place before the last is withdrawn."""
-        self._campaign.listen(self._reported.ring)
+        self._campaign.listen(self._reported.wake)
         async with contextlib.AsyncExitStack() as published:
             for version in itertools.count():
                 await self._reported.wait(FOREVER)

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from leaderlib.core.drivers import THREAD, Flag, run
-from leaderlib.core.hold import Hold
-from leaderlib.core.lease import patience
+from leaderlib.core.engine import Engine
+from leaderlib.core.lease import ManagedLease, patience
+from leaderlib.core.runtime import Flag, run
 from leaderlib.durations import Duration
+from leaderlib.recipes.partitions.assignment import Assignment
+from leaderlib.recipes.partitions.layout import Layout
 
-if TYPE_CHECKING:
-    from leaderlib.recipes.partitions.member import Member
+
+class Member(Protocol):
+    engine: Engine
+    layout: Layout
+    assignment: Assignment
+    name: str | None
+
+    def report(self, number: int, term: int | None) -> None: ...
 
 
 class Partition:
@@ -41,7 +49,9 @@ class Partition:
     @property
     def writable(self) -> bool:
         """Whether this member leads it under a valid lease, with at least `min_in_sync` replicas in sync."""
-        leading = isinstance(self._stop, Hold) and self._stop.remaining() > 0 and self.leader == self._member.name
+        leading = (
+            isinstance(self._stop, ManagedLease) and self._stop.remaining() > 0 and self.leader == self._member.name
+        )
         return leading and len(self.in_sync) >= self._member.layout.min_in_sync
 
     @property
@@ -50,10 +60,10 @@ class Partition:
         return self.wait_for_stop(0)
 
     def wait_for_stop(self, timeout: Duration | None = None) -> bool:
-        return run(self._stop.wait_for_stop(THREAD, patience(timeout)))
+        return run(self._stop.wait_for_stop(self._member.engine.runtime.blocking, patience(timeout)))
 
     async def await_for_stop(self, timeout: Duration | None = None) -> bool:
-        return await self._stop.wait_for_stop(self._member.engine.loop_driver, patience(timeout))
+        return await self._stop.wait_for_stop(self._member.engine.runtime.on_loop, patience(timeout))
 
     def report(self, in_sync: bool) -> None:
         """As a follower, say whether this copy has all that the leader has acknowledged. Repeating it is free."""

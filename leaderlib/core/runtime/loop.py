@@ -5,13 +5,15 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
-import threading
 from collections.abc import Callable, Coroutine
+from functools import partial
+from threading import RLock
 from typing import Any, TypeVar, TypeVarTuple
 
-from leaderlib.core.block import borrow_entered
-from leaderlib.core.drivers import LONGEST_WAIT, Bell, Driver, Flag
-from leaderlib.core.workers import Workers
+from leaderlib.core.runtime.drivers import FOREVER, Driver, Flag, Wakeup, acting_for
+from leaderlib.core.runtime.host import Host
+from leaderlib.core.runtime.timers import Timers
+from leaderlib.core.runtime.workers import Workers
 from leaderlib.events import log
 
 T = TypeVar("T")
@@ -33,50 +35,65 @@ def _settle(future: asyncio.Future[Any], result: object, error: BaseException | 
         future.set_exception(error)
 
 
-class _LoopBell(Bell):
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._rung = False
-        self._waiter: asyncio.Future[None] | None = None
+class _LoopWakeup(Wakeup):
+    """It times out by our timers, since a test that stops the clock stops the loop's too."""
 
-    def ring(self) -> None:
-        self._rung = True
-        if waiter := self._waiter:
-            post(self._loop, _settle, waiter, None)
+    def __init__(self, host: Host, timers: Timers) -> None:
+        self._now = host.now
+        self._timers = timers
+        self._loop = asyncio.get_running_loop()
+        self._woken = False
+        self._future: asyncio.Future[None] | None = None
+
+    def wake(self) -> None:
+        self._woken = True
+        self._resume()
+
+    def _resume(self) -> None:
+        if future := self._future:
+            post(self._loop, _settle, future, None)
 
     async def wait(self, timeout: float) -> bool:
-        self._waiter = waiter = self._loop.create_future()
-        timer = self._loop.call_later(min(timeout, LONGEST_WAIT), _settle, waiter, None)
+        self._future, timer = self._loop.create_future(), 0
         try:
-            if not self._rung:
-                await waiter
+            if not self._woken:
+                if timeout <= 0:
+                    self._resume()
+                elif timeout < FOREVER:
+                    timer = self._timers.call_at(self._now() + timeout, self._resume)
+                await self._future
         finally:
-            timer.cancel()
-            self._waiter = None
-        if not self._rung:
+            self._future = None
+            if timer:
+                self._timers.cancel(timer)
+        if not self._woken:
             return False
-        self._rung = False
+        self._woken = False
         return True
 
 
 class LoopDriver(Driver):
     """Requests go to a few shared threads, and only for their round trip. Waiting costs no thread."""
 
-    def __init__(self, requests: Workers, callbacks: Workers) -> None:
+    blocks = False
+
+    def __init__(self, host: Host, timers: Timers, requests: Workers, callbacks: Workers) -> None:
+        self._host = host
+        self._timers = timers
         self._requests = requests
         self._callbacks = callbacks
 
-    def bell(self) -> Bell:
-        return _LoopBell()
+    def wakeup(self) -> Wakeup:
+        return _LoopWakeup(self._host, self._timers)
 
     async def call(self, function: Callable[[*Args], T], *arguments: *Args) -> T:
         return await _offload(self._requests, function, *arguments)
 
     async def call_user(self, function: Callable[[*Args], T], *arguments: *Args) -> T:
-        context = contextvars.copy_context()
+        context, task = contextvars.copy_context(), self.owner()
 
         def call() -> T:
-            borrow_entered()
+            acting_for.set((self._host.current_thread(), task))
             return function(*arguments)
 
         future = _offload(self._callbacks, context.run, call)
@@ -87,9 +104,6 @@ class LoopDriver(Driver):
                 with contextlib.suppress(asyncio.CancelledError):
                     await asyncio.wait([future])
             raise
-
-    def task(self) -> object:
-        return asyncio.current_task()
 
 
 def _offload(workers: Workers, function: Callable[[*Args], T], *arguments: *Args) -> asyncio.Future[T]:
@@ -110,34 +124,42 @@ def _offload(workers: Workers, function: Callable[[*Args], T], *arguments: *Args
     return future
 
 
-def run_on_new_loop(steps: Coroutine[Any, Any, T]) -> T:
+async def is_closing_a_generator() -> bool:
+    """A `break` out of an async generator only schedules its closing, as a task of its own."""
+    await asyncio.sleep(0)
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    return any(type(task.get_coro()).__name__ == "async_generator_athrow" for task in others)
+
+
+def run_on_new_loop(host: Host, steps: Coroutine[Any, Any, T]) -> T:
     """Like `asyncio.run`, without the SIGINT handler that would cut the draining short."""
-    with asyncio.Runner() as runner:
+    with asyncio.Runner(loop_factory=host.new_event_loop) as runner:
         return runner.get_loop().run_until_complete(steps)
 
 
-class Background:
+class BackgroundLoop:
     """Runs coroutines on one thread, which lives for as long as there are any."""
 
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
+    def __init__(self, host: Host, mutex: RLock) -> None:
+        self._host = host
+        self._mutex = mutex
         self._loop: asyncio.AbstractEventLoop | None = None
         self._tasks: set[asyncio.Task[None]] = set()  # a loop keeps only weak references
-        self.running: set[Flag] = set()
+        self.running: dict[Flag, None] = {}
+        """For each coroutine, a flag that is set when it has ended."""
 
-    def start(self, steps: Coroutine[Any, Any, object]) -> Flag:
-        """Returns a flag that is set when the steps have ended. An error that ends them is logged."""
+    def start(self, steps: Coroutine[Any, Any, object]) -> None:
+        """An error that ends the steps is logged."""
         done = Flag()
-        with self._lock:
-            if self._loop is None:
-                self._loop = asyncio.new_event_loop()
-                threading.Thread(target=self._serve, args=[self._loop], name="leaderlib-loop", daemon=True).start()
-            self.running.add(done)
-            loop = self._loop
+        with self._mutex:
+            if not (loop := self._loop):
+                loop = self._host.new_event_loop()
+                self._host.start_thread(partial(self._serve, loop), "leaderlib-loop")
+                self._loop = loop
+            self.running[done] = None
             loop.call_soon_threadsafe(
                 lambda: self._tasks.add(loop.create_task(self._supervise(steps, done))), context=contextvars.Context()
             )
-        return done
 
     def _serve(self, loop: asyncio.AbstractEventLoop) -> None:
         with contextlib.closing(loop):
@@ -148,9 +170,9 @@ class Background:
             await steps
         except BaseException as error:  # a callback's SystemExit must not end the loop that others share
             log.exception("a background campaign has ended, and takes no part until it is started again: %s", error)
-        with self._lock:
+        with self._mutex:
             self._tasks.discard(asyncio.current_task())
-            self.running.remove(done)
+            del self.running[done]
             if not self.running:
                 asyncio.get_running_loop().stop()
                 self._loop = None

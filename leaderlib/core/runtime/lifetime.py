@@ -6,31 +6,34 @@ import atexit
 import functools
 import sys
 import threading
-from typing import TYPE_CHECKING
+from typing import Protocol
 from weakref import WeakSet
 
 from leaderlib import forks
 
-if TYPE_CHECKING:
-    from leaderlib.core.engine import Engine
 
-engines: WeakSet[Engine] = WeakSet()
-_inherited: list[Engine] = []  # kept, so that no finaliser speaks on one of the parent's sockets
+class Resource(Protocol):
+    def close(self) -> None: ...
+    def forked(self) -> None: ...
+
+
+resources: WeakSet[Resource] = WeakSet()
+_inherited: list[Resource] = []  # kept, so that no finaliser speaks on one of the parent's sockets
 
 
 def close_all() -> None:
     forks.check()
-    for engine in list(engines):
-        engine.close()
+    for resource in list(resources):
+        resource.close()
 
 
 def _forked() -> None:
-    parents = list(engines)
-    engines.clear()
+    parents = list(resources)
+    resources.clear()
     _inherited.extend(parents)
     close_with_worker_process.cache_clear()
-    for engine in parents:
-        engine.disown()
+    for resource in parents:
+        resource.forked()
 
 
 @functools.cache

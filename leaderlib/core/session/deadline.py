@@ -29,6 +29,10 @@ class Deadline:
             self._lapsed = True
         return 0.0 if self._lapsed else left
 
+    def is_near(self, now: float) -> bool:
+        """Whether renewals are so late that a new lease might be lost before its work has begun."""
+        return self.valid_until - now < self.ttl / 3
+
     def renewed(self, sent: float, now: float) -> None:
         """A renewal that left at `sent` was confirmed at `now`."""
         if self.remaining(now):

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import NoReturn
 
-from leaderlib.core.drivers import FOREVER, THREAD, run
-from leaderlib.core.hold import Hold
+from leaderlib.checks import check_callback
+from leaderlib.core.lease.managed import ManagedLease
+from leaderlib.core.runtime import FOREVER, run
 from leaderlib.durations import Duration, seconds
 from leaderlib.events import call_quietly
 
@@ -15,10 +16,10 @@ from leaderlib.events import call_quietly
 class Lease:
     """The right to a name. It renews itself until it is released or lost."""
 
-    __slots__ = ("_hold",)
+    __slots__ = ("_managed",)
 
-    def __init__(self, hold: Hold) -> None:
-        self._hold = hold
+    def __init__(self, managed: ManagedLease) -> None:
+        self._managed = managed
 
     def __repr__(self) -> str:
         return f"<Lease {self.name!r} token={self.token} {'valid' if self.valid else 'invalid'}>"
@@ -28,53 +29,54 @@ class Lease:
 
     @property
     def name(self) -> str:
-        return self._hold.name
+        return self._managed.name
 
     @property
     def token(self) -> int:
         """The fencing token: larger than that of every earlier grant of this name."""
-        return self._hold.stake.token
+        return self._managed.claim.token
 
     @property
     def valid(self) -> bool:
         """Whether nobody else can hold the name at this instant. Reads only the clock; once false, false for good."""
-        return self._hold.remaining() > 0
+        return self._managed.remaining() > 0
 
     @property
     def remaining(self) -> float:
         """For how many seconds it stays valid if no further renewal gets through."""
-        return self._hold.remaining()
+        return self._managed.remaining()
 
     @property
     def should_stop(self) -> bool:
         """Whether it is lost or released, or its holder has been asked to step down."""
-        return self._hold.is_set or not self._hold.remaining()
+        return self._managed.is_set or not self._managed.remaining()
 
     def check(self) -> None:
         """Raises LeaseLost unless it is valid."""
-        self._hold.check()
+        self._managed.check()
 
     def wait_for_stop(self, timeout: Duration | None = None) -> bool:
         """Sleep until `should_stop` or the timeout, and return `should_stop`."""
-        return run(self._hold.wait_for_stop(THREAD, patience(timeout)))
+        return run(self._managed.wait_for_stop(self._managed.runtime.blocking, patience(timeout)))
 
     async def await_for_stop(self, timeout: Duration | None = None) -> bool:
-        return await self._hold.wait_for_stop(self._hold.engine.loop_driver, patience(timeout))
+        return await self._managed.wait_for_stop(self._managed.runtime.on_loop, patience(timeout))
 
     def on_lost(self, callback: Callable[[Lease], object]) -> None:
         """Call `callback(lease)` once, on a thread of its own, if it is lost; here and now if it already is."""
+        check_callback(callback, "on_lost")
         call = partial(call_quietly, callback, self)
-        if self._hold.loss():
+        if self._managed.loss():
             call()
         else:
-            self._hold.on_lost(partial(self._hold.engine.callbacks.submit, call))
+            self._managed.on_lost(partial(self._managed.runtime.callbacks.submit, call))
 
     def release(self) -> None:
         """Give the name up. It may be called again, and never touches a successor's grant."""
-        run(self._hold.release(THREAD))
+        run(self._managed.release(self._managed.runtime.blocking))
 
     async def arelease(self) -> None:
-        await self._hold.release(self._hold.engine.loop_driver)
+        await self._managed.release(self._managed.runtime.on_loop)
 
 
 def patience(timeout: Duration | None) -> float:

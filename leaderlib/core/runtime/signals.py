@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import signal
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from leaderlib import forks
-from leaderlib.clock import now
-from leaderlib.core.drivers import Flag
-from leaderlib.core.engine import CLOSE_SECONDS, Engine
+from leaderlib.core.runtime.drivers import Flag
+from leaderlib.core.runtime.host import Host
 
 _DEFAULTS: dict[int, Any] = {signal.SIGTERM: signal.SIG_DFL, signal.SIGINT: signal.default_int_handler}
-_loops: dict[Flag, Engine] = {}  # several, when tasks share the main thread
+_loops: set[Flag] = set()  # several, when tasks share the main thread
 _caught: list[int] = []
 
 
@@ -48,12 +46,12 @@ forks.on_fork(_forked)
 
 
 @contextlib.contextmanager
-def draining(engine: Engine, stop: Flag) -> Iterator[None]:
-    """Turn the signals that the program does not handle into `stop`, and deliver them afterwards."""
-    if threading.current_thread() is not threading.main_thread():
+def draining(host: Host, stop: Flag, flush: Callable[[], None]) -> Iterator[None]:
+    """Turn the signals that the program does not handle into `stop`. Afterwards, `flush` and deliver them."""
+    if not host.receives_signals():
         yield
         return
-    _loops[stop] = engine
+    _loops.add(stop)
     for number, default in _DEFAULTS.items():
         if signal.getsignal(number) == default:
             signal.signal(number, _drain)
@@ -61,9 +59,9 @@ def draining(engine: Engine, stop: Flag) -> Iterator[None]:
         yield
     finally:
         forks.check()
-        _loops.pop(stop, None)
+        _loops.discard(stop)
         if _caught:
-            engine.flush(now() + CLOSE_SECONDS)
+            flush()
         if not _loops:
             _restore()
             if _caught:

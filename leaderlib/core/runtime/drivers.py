@@ -1,28 +1,39 @@
 """How the same steps run on a thread or on an event loop.
 
-Whatever waits is written once, as a coroutine that takes a driver. Under `THREAD` nothing it awaits ever suspends:
-the call blocks instead, and `run` takes the coroutine to its end with no event loop. See `loop.py` for the other.
+Whatever waits is written once, as a coroutine that takes a driver. Under the blocking driver nothing that it awaits
+ever suspends: the call blocks instead, and `run` takes the coroutine to its end with no event loop. See `loop.py` for
+the other driver.
 """
 
 from __future__ import annotations
 
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
-from queue import Empty, SimpleQueue
+from contextvars import ContextVar
+from queue import Empty
 from typing import Any, TypeVar, TypeVarTuple
 
-from leaderlib.clock import now
+from leaderlib.core.runtime.host import Host
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 Listener = Callable[[], object]
 
-LONGEST_WAIT = 86_400.0
+FOREVER = math.inf
+_LONGEST_WAIT = 86_400.0
+
+acting_for: ContextVar[tuple[object, object]] = ContextVar("leaderlib.acting_for", default=(None, None))
+"""A thread, and the task that is waiting for it to return."""
+
+
+class Stopped(Exception):
+    """A wait was called off."""
 
 
 class Flag:
-    """Set once, from any thread or from a signal handler. Its listeners must be quick and must take no lock."""
+    """Set once, from any thread or from a signal handler. Its listeners must be quick and must not take the mutex."""
 
     __slots__ = ("_listeners", "is_set")
 
@@ -48,21 +59,24 @@ class Flag:
         return await driver.sleep(timeout, self)
 
 
-class Bell(ABC):
-    """Wakes one waiter. A ring is kept until the next wait."""
+class Wakeup(ABC):
+    """Wakes one waiter. If it is not waiting, its next wait returns at once."""
 
     @abstractmethod
-    def ring(self) -> None:
+    def wake(self) -> None:
         """Safe from any thread and from a signal handler."""
 
     @abstractmethod
     async def wait(self, timeout: float) -> bool:
-        """Whether it rang."""
+        """Whether it was woken."""
 
 
 class Driver(ABC):
+    blocks: bool
+    _host: Host
+
     @abstractmethod
-    def bell(self) -> Bell: ...
+    def wakeup(self) -> Wakeup: ...
 
     @abstractmethod
     async def call(self, function: Callable[[*Args], T], *arguments: *Args) -> T:
@@ -72,61 +86,63 @@ class Driver(ABC):
     async def call_user(self, function: Callable[[*Args], T], *arguments: *Args) -> T:
         """Call the user's code, which may block for ever."""
 
-    @abstractmethod
-    def task(self) -> object:
-        """The asyncio task that is running these steps, if one is."""
+    def owner(self) -> Any:
+        """Whose steps these are: a task's if one is running here or waiting for this thread, or else the thread's."""
+        asyncio = sys.modules.get("asyncio")
+        if asyncio and (loop := asyncio._get_running_loop()) and (task := asyncio.current_task(loop)):
+            return task
+        thread, (helper, task) = self._host.current_thread(), acting_for.get()
+        return task if helper is thread else thread
 
     async def sleep(self, seconds: float, *flags: Flag) -> bool:
         """Wait for `seconds` or for one of the flags. Says whether a flag is set."""
+        now, wakeup = self._host.now, self.wakeup()
         end = now() + seconds
-        bell = self.bell()
         try:
             for flag in flags:
-                flag.listen(bell.ring)
-            while not await bell.wait(end - now()):
+                flag.listen(wakeup.wake)
+            while not await wakeup.wait(end - now()):
                 if now() >= end:
                     return False
             return True
         finally:
             for flag in flags:
-                flag.unlisten(bell.ring)
+                flag.unlisten(wakeup.wake)
 
 
-class _ThreadBell(Bell):
-    def __init__(self) -> None:
-        self._rings: SimpleQueue[None] = SimpleQueue()  # its put is reentrant, unlike Event.set
+class _BlockingWakeup(Wakeup):
+    def __init__(self, host: Host) -> None:
+        self._queue = host.queue()
 
-    def ring(self) -> None:
-        if self._rings.empty():
-            self._rings.put(None)
+    def wake(self) -> None:
+        if self._queue.empty():
+            self._queue.put(None)
 
     async def wait(self, timeout: float) -> bool:
         try:
-            self._rings.get(timeout=min(max(timeout, 0), LONGEST_WAIT))
+            self._queue.get(timeout=min(max(timeout, 0), _LONGEST_WAIT))
         except Empty:
             return False
         return True
 
 
-class _ThreadDriver(Driver):
-    def bell(self) -> Bell:
-        return _ThreadBell()
+class BlockingDriver(Driver):
+    blocks = True
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    def wakeup(self) -> Wakeup:
+        return _BlockingWakeup(self._host)
 
     async def call(self, function: Callable[[*Args], T], *arguments: *Args) -> T:
         return function(*arguments)
 
     call_user = call
 
-    def task(self) -> None:
-        return None
-
-
-THREAD: Driver = _ThreadDriver()
-FOREVER = math.inf
-
 
 def run(steps: Coroutine[Any, Any, T]) -> T:
-    """The result of steps that were given the `THREAD` driver."""
+    """The result of steps that were given the blocking driver."""
     try:
         steps.send(None)
     except StopIteration as end:

@@ -1,0 +1,7 @@
+"""The clock, threads, timers, event loops, signals and forks. Nothing here knows of leases."""
+
+from leaderlib.core.runtime.drivers import FOREVER, Driver, Flag, Stopped, Wakeup, run
+from leaderlib.core.runtime.host import Host
+from leaderlib.core.runtime.runtime import Runtime
+
+__all__ = ["FOREVER", "Driver", "Flag", "Host", "Runtime", "Stopped", "Wakeup", "run"]

@@ -1,0 +1,257 @@
+"""Getting one name. A pure state machine: each state names what to do next, and each method reports how that went.
+
+`waiter.py` does what the states ask for, and `tickets.py` explains the queue.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from enum import StrEnum, auto
+
+from leaderlib import records
+from leaderlib.contract import Record
+from leaderlib.core.waiting import tickets
+
+
+class State(StrEnum):
+    BEHIND = auto()
+    """Wait for the waiters of this process that are earlier on the same ticket."""
+    TRYING = auto()
+    """Claim the name as a newcomer: unless it is reserved."""
+    READING_QUEUE = auto()
+    TAKING_TICKET = auto()
+    FOLLOWING = auto()
+    """Wait for the ticket before ours to go."""
+    READING_HOLDER = auto()
+    """See whether the head is leaving the name free."""
+    SKIPPING_HEAD = auto()
+    CLAIMING = auto()
+    """Claim the name as the head of the queue."""
+    RESERVING = auto()
+    PREEMPTING = auto()
+    """Ask an elector of a lower priority to step down."""
+    AT_HEAD = auto()
+    """Wait for the holder to go."""
+    READING_RESERVATION = auto()
+    """The time is up, and the name is free but reserved. That counts only if the queue is moving."""
+    PAUSING = auto()
+    CLEARING_RESERVATION = auto()
+    GRANTED = auto()
+    BUSY = auto()
+
+
+class Position:
+    """What is known of one ticket. It belongs to the first waiter on that ticket, and passes to the next."""
+
+    ticket = ""
+    """Its id, once it has been taken."""
+    number = 0
+    ahead: Sequence[str] = ()
+    reserved = False
+    reissue_at = math.inf
+    """A ticket that serves many waiters is replaced now and then, or those behind it could take it for stalled."""
+    contended = False
+    """Whether another is known to have had the name."""
+    delayed_at = 0.0
+    """When the service last said that it may not grant the name yet."""
+
+    @property
+    def is_head(self) -> bool:
+        return bool(self.ticket) and not self.ahead
+
+
+class Acquisition:
+    state = State.BEHIND
+    position: Position | None = None
+    """Only while this waiter is the first on its ticket."""
+    holder: Record | None = None
+    """Who had the name at the last look."""
+    rival: Record | None = None
+    """A reservation that is in the way."""
+    look_at = math.inf
+    """When to look again, whether or not there is a hint."""
+    watches_name = False
+    """The second in a quiet queue does, to be there if the head misses the release."""
+
+    _queue: Sequence[str] = ()
+    _neighbours = ("", "")
+    _head_stalls_at = 0.0
+    _rival_stalls_at = 0.0
+    _holder_due = False
+    _claim_due = True
+    _reservations_left = 2
+    _blocker = ""
+    _preempted = ""
+
+    def __init__(self, deadline: float, priority: int | None, *, eager: bool) -> None:
+        """A waiter is `eager` if its process has only just released the name."""
+        self.deadline = deadline
+        self._priority = priority
+        self._eager = eager
+
+    # Inside the process
+
+    def promoted(self, position: Position, now: float) -> None:
+        self.position = position
+        if position.ticket:
+            self._advance(now)
+        else:
+            self.state = State.TRYING
+
+    def impatient(self) -> None:
+        """Its time is up, or the first on its ticket has had no answer from the service."""
+        self.state = State.TRYING
+
+    def merged(self) -> None:
+        """The last ticket in the queue is this process's own, and this waiter has joined it."""
+        self.position, self.state = None, State.BEHIND
+
+    # Claims
+
+    def granted(self, now: float) -> None:
+        if self.position and self.position.is_head:
+            self.position.reissue_at = min(self.position.reissue_at, now + tickets.GRACE / 2)
+        self.state = State.GRANTED
+
+    def delayed(self, now: float) -> None:
+        if self.position:
+            self.position.delayed_at = now
+
+    def refused(self, holder: Record | None, now: float) -> None:
+        self.holder, position, as_newcomer = holder, self.position, self.state is State.TRYING
+        if position:
+            position.contended = True
+        if now >= self.deadline:
+            self.state = State.BUSY if holder else State.READING_RESERVATION if as_newcomer else State.CLAIMING
+        elif not position:
+            self.state = State.BEHIND
+        elif as_newcomer:
+            self.state = State.READING_QUEUE
+        else:
+            before, self._blocker = self._blocker, holder.id if holder else ""
+            self._claim_due = False
+            if position.reserved and before and self._blocker not in {before, ""}:  # so we have been passed over
+                position.reserved, self.state = False, State.READING_QUEUE
+            else:
+                self._lead(position)
+
+    # The queue
+
+    def queue_read(self, ids: Iterable[str], now: float, *, ticket_is_live: bool) -> None:
+        position = self._own_position()
+        queue, owner = sorted(filter(tickets.is_ticket, ids)), tickets.owner_of(position.ticket)
+        self._queue = [id for id in queue if tickets.owner_of(id) != owner]
+        if now < self.deadline and not (ticket_is_live and position.ticket in queue):
+            # One that was passed over, or whose session has ended, goes back to where it was.
+            last = 1 + max(map(tickets.number_of, self._queue), default=0)
+            position.number, position.reserved = min(position.number or last, last), False
+            self.state = State.TAKING_TICKET
+        else:
+            position.ahead = [id for id in self._queue if id < position.ticket]
+            self._advance(now)
+
+    def ticket_taken(self, ticket: str, now: float) -> None:
+        position = self._own_position()
+        position.ticket, position.reissue_at = ticket, math.inf
+        position.ahead = [id for id in self._queue if id < ticket]
+        self._advance(now)
+
+    def woke(self, now: float, *, hinted: bool) -> None:
+        """From FOLLOWING or AT_HEAD."""
+        self._holder_due = not hinted or self.watches_name or now >= self.look_at
+        self._reservations_left = 2
+        # An elector at the head may have been overtaken by one of a higher priority.
+        if now >= self.deadline or (self.state is State.AT_HEAD and hinted and self._priority is None):
+            self._advance(now)
+        else:
+            self.state = State.READING_QUEUE
+
+    def holder_read(self, holder: Record | None, now: float, round_trip: float) -> None:
+        self.holder, self.state = holder, State.FOLLOWING
+        head, before = self._neighbours
+        if holder:
+            self._head_stalls_at, self.look_at, self.watches_name = 0.0, math.inf, head == before
+        elif not self._head_stalls_at:
+            self._head_stalls_at = self.look_at = now + tickets.grace(head, round_trip)
+        elif now >= self._head_stalls_at:
+            self.state = State.SKIPPING_HEAD
+
+    def head_skipped(self) -> None:
+        self._holder_due, self.state = False, State.READING_QUEUE
+
+    def preempted(self) -> None:
+        self._preempted, self.state = self._blocker, State.AT_HEAD
+
+    # Reservations
+
+    def reserved(self, *, won: bool, rival: Record | None) -> None:
+        """Neither, if the service would not say. The queue works without a reservation, only less fairly."""
+        position = self._own_position()
+        position.reserved = won
+        self._reservations_left = self._reservations_left - 1 if rival else 0
+        if rival and self._reservations_left:  # it is cleared away only if we are still the head
+            self.rival, self.state = rival, State.READING_QUEUE
+        else:
+            self._lead(position)
+
+    def reservation_read(self, reservation: Record | None, now: float, round_trip: float) -> None:
+        before, self.rival = self.rival if self._rival_stalls_at else None, reservation
+        if not reservation:
+            self._rival_stalls_at, self.state = 0.0, State.TRYING
+        elif not before:
+            self._rival_stalls_at, self.state = now + tickets.grace(reservation.id, round_trip), State.PAUSING
+        elif reservation.id != before.id:
+            self.state = State.BUSY
+        else:
+            self.state = State.CLEARING_RESERVATION if now > self._rival_stalls_at else State.PAUSING
+
+    def paused(self) -> None:
+        self.state = State.TRYING
+
+    def reservation_cleared(self, now: float) -> None:
+        self.rival, self._rival_stalls_at = None, 0.0
+        self._advance(now)
+
+    # What comes next
+
+    def _advance(self, now: float) -> None:
+        position = self.position
+        if not position or now >= self.deadline:
+            self.state = State.CLAIMING if position and position.is_head else State.TRYING
+        elif position.ahead:
+            self._follow(position, now)
+        elif now >= position.reissue_at:
+            self.state = State.TAKING_TICKET
+        else:
+            self._neighbours, self._claim_due, self.look_at = ("", ""), True, position.reissue_at
+            self._lead(position)
+
+    def _follow(self, position: Position, now: float) -> None:
+        position.reserved, position.reissue_at, self.rival, self._blocker = False, math.inf, None, ""
+        head, before = position.ahead[0], position.ahead[-1]
+        if (head, before) != self._neighbours:
+            self._neighbours, self._head_stalls_at, self._holder_due = (head, before), 0.0, False
+            self.look_at, self.watches_name = now + tickets.GRACE if head == before else math.inf, False
+        self.state = State.READING_HOLDER if self._holder_due else State.FOLLOWING
+
+    def _lead(self, position: Position) -> None:
+        if self.rival:
+            self.state = State.CLEARING_RESERVATION
+        # An eager waiter reserves even a free name, so that its process can keep coming back for a turn.
+        elif not position.reserved and self._reservations_left and (self._eager or not self._claim_due):
+            self.state = State.RESERVING
+        elif self._claim_due:
+            self.state = State.CLAIMING
+        else:
+            self.state = State.PREEMPTING if self._outranks_holder() else State.AT_HEAD
+
+    def _outranks_holder(self) -> bool:
+        if self._priority is None or not self.holder or self.holder.id == self._preempted:
+            return False
+        theirs = records.parse(self.holder.data).get("priority")
+        return isinstance(theirs, int) and theirs < self._priority
+
+    def _own_position(self) -> Position:
+        assert self.position, "only the first on a ticket gets beyond TRYING"
+        return self.position
