@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from datetime import tzinfo
 from functools import partial
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from leaderlib import forks, records
 from leaderlib.checks import check_callback, check_flag
@@ -41,14 +41,29 @@ DEFAULT_NAMESPACE = "leaderlib"
 
 
 class Coordinator:
-    """One service and namespace. It is thread-safe, works afresh in a forked child, and closes itself at exit."""
+    """One service and namespace. It is thread-safe, works afresh in a forked child, and closes itself at exit.
 
-    def __init__(self, engine: Engine) -> None:
+    A pickle of it holds its URL and options, and none of its leases or hooks.
+    """
+
+    def __init__(self, engine: Engine, settings: dict[str, Any] | None = None) -> None:
         self._current = engine
+        self._settings = settings
         weakref.finalize(self, engine.close_when_unused).atexit = False
 
     def __repr__(self) -> str:
         return f"<Coordinator {self._current.service}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self._settings:
+            raise TypeError("a coordinator on a Backend object cannot be sent to another process: connect with a URL")
+        return _reconnect, (tuple(self._settings.items()),)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
 
     def _engine(self) -> Engine:
         forks.check()
@@ -204,7 +219,22 @@ def connect(
             raise ConfigError("fast_failover needs a URL, because another process has to reach the service")
         guard = Guarded(url, space, lifetime)
     backend.bind(space, lifetime)
-    return Coordinator(Engine(backend, identity=identity, connect_timeout=timeout, guard=guard))
+    engine = Engine(backend, identity=identity, connect_timeout=timeout, guard=guard)
+    if not isinstance(url, str):
+        return Coordinator(engine)
+    settings = {"url": url, "ttl": lifetime, "namespace": namespace, "identity": identity}
+    return Coordinator(engine, settings | {"connect_timeout": timeout, "fast_failover": fast_failover})
+
+
+_unpickled: dict[object, Coordinator] = {}
+
+
+def _reconnect(settings: tuple[tuple[str, Any], ...]) -> Coordinator:
+    """The tasks that a worker is sent share one coordinator, and so one session."""
+    coordinator = _unpickled.get(settings)
+    if not coordinator or coordinator._engine().service.closing.is_set:
+        coordinator = _unpickled[settings] = connect(**dict(settings))
+    return coordinator
 
 
 def _namespace(text: str) -> str:
@@ -224,6 +254,9 @@ class _Default:
 
     coordinator: Coordinator | None = None
     _lock = threading.Lock()
+
+    def __reduce__(self) -> str:
+        return "default"  # each process has its own
 
     def engine(self) -> Engine:
         if not self.coordinator:

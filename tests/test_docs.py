@@ -120,6 +120,11 @@ def test_one_gunicorn_worker_leads_and_another_takes_over(children):
     assert server.hear() != first
 
 
+def test_a_pool_runs_a_singleton(children):
+    Path("pool.py").write_text(recipe('python title="pool.py"'))
+    assert children(Child([sys.executable, "pool.py"])).line() == "synced 1, synced 2"
+
+
 def uwsgi():
     options = f"--master --processes 3 --need-app --no-orphans --http-socket ./socket --virtualenv {sys.prefix}"
     url = os.environ["LEADERLIB_URL"] + "?ttl=3"

@@ -7,6 +7,7 @@ import re
 import sys
 import weakref
 from collections.abc import Iterator
+from functools import partial
 from itertools import takewhile
 from types import CellType, FrameType, FunctionType
 
@@ -65,7 +66,7 @@ def _layers(function: object) -> Iterator[object]:
 
 
 def _task_kind(layer: object) -> str | None:
-    if isinstance(layer, FunctionType):
+    if isinstance(layer, FunctionType | partial):
         return "a scheduled job's serve()" if hasattr(layer, "aserve") else None
     # Not `type`: Celery hands out a proxy. Not the object itself: a mock has every attribute.
     return next((kind for method, kind in _TASK_METHODS.items() if hasattr(layer.__class__, method)), None)

@@ -17,6 +17,7 @@ from leaderlib.events import Event, log
 from leaderlib.recipes import templates
 from leaderlib.recipes.decorators import caller, check_order, is_being_defined
 from leaderlib.recipes.lock import Lock, key_of, options_of
+from leaderlib.recipes.picklable import picklable
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -24,15 +25,13 @@ R = TypeVar("R")
 _MAY_SKIP = "_leaderlib_may_skip"
 
 
-class Skipped(enum.Enum):
-    """The type of `SKIPPED`."""
+class Skipped(enum.StrEnum):
+    """The type of `SKIPPED`. It is text so that JSON can encode it, as for the result of a task."""
 
     SKIPPED = "SKIPPED"
 
     def __repr__(self) -> str:
         return "SKIPPED"
-
-    __str__ = __repr__
 
     def __bool__(self) -> bool:
         return False
@@ -104,7 +103,7 @@ class Singleton:
             raise ValueError("timeout bounds the wait for another holder: pass wait=True with it")
         options = options_of(timeout if wait else 0, max_hold)
 
-        def decorate(function: Callable[..., Any], check: Callable[[object], None] | None = None) -> Callable[..., Any]:
+        def decorate(function: Callable[..., Any], check: Callable[[object], None] | None = None) -> Any:
             check_order(function)
             is_coroutine = is_async(function)
             name_for = _namer(name, function)
@@ -142,9 +141,16 @@ class Singleton:
             guarded = acall if is_coroutine else call
             if not wait:
                 setattr(guarded, _MAY_SKIP, True)  # functools.wraps passes it on
-            return guarded
+            settings = {"wait": wait, "timeout": timeout, "max_hold": max_hold}
+            # The default name is sent along, since `__main__` is another module in a worker.
+            sent_name = _qualified_name(function) if name is None else name
+            return picklable(guarded, _redecorate, self, function, sent_name, settings)
 
         return decorate
+
+
+def _redecorate(singleton: Singleton, function: Callable[..., Any], name: Any, settings: dict[str, Any]) -> Any:
+    return singleton(name=name, **settings)(function)
 
 
 def skip(engine: Engine, name: str, started: float, reason: str) -> Skipped:

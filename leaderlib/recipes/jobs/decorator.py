@@ -1,4 +1,4 @@
-"""What `@coordinator.scheduled` returns: a real function, as Celery and APScheduler expect, with a few attributes."""
+"""What `@coordinator.scheduled` returns: a function, as Celery and APScheduler expect, with a few attributes."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from leaderlib.recipes.jobs.history import Run
 from leaderlib.recipes.jobs.runner import Schedule
 from leaderlib.recipes.jobs.server import Server
 from leaderlib.recipes.lock import key_of
+from leaderlib.recipes.picklable import Picklable, picklable
 from leaderlib.recipes.singleton import Skipped, may_skip, skip
 
 P = ParamSpec("P")
@@ -92,16 +93,23 @@ def _job(engine: Callable[[], Engine], schedule: Schedule, wait: bool, function:
         return twin
 
     call: Any = functools.wraps(function)((awaitable if steps.is_async else blocking)(steps.call))
+    members: dict[str, Any] = {}
     for method in steps.serve, steps.stop, steps.last_run, steps.reset:
-        setattr(call, method.__name__, blocking(method))
-        setattr(call, f"a{method.__name__}", awaitable(method))
+        members |= {method.__name__: blocking(method), f"a{method.__name__}": awaitable(method)}
     if steps.is_async:
         from leaderlib.core.runtime.loop import run_on_new_loop
 
-        call.serve = lambda *arguments, **keywords: run_on_new_loop(
-            engine().runtime.host, call.aserve(*arguments, **keywords)
+        aserve = members["aserve"]
+        members["serve"] = lambda *arguments, **keywords: run_on_new_loop(
+            engine().runtime.host, aserve(*arguments, **keywords)
         )
-    return call
+    for name, member in members.items():  # pickle finds it by these names, as for `Process(target=job.serve)`
+        member.__module__, member.__name__, member.__qualname__ = call.__module__, name, f"{call.__qualname__}.{name}"
+        setattr(call, name, member)
+    job = picklable(call, _job, engine, schedule, wait, function)
+    if job is not call:
+        vars(job).update({name: Picklable(member, getattr, job, name) for name, member in members.items()})
+    return job
 
 
 class _Steps:
@@ -117,6 +125,9 @@ class _Steps:
         self._wait = wait
         self._function = function
         self._campaigns: list[Campaign] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_campaigns": []}  # a copy in another process serves nothing yet
 
     def _body(self, driver: Driver, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Body[Any]:
         if self.is_async:
