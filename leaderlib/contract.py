@@ -268,4 +268,5 @@ class Backend(ABC):
         """In a forked child: start afresh. Send nothing on the parent's sockets and take none of its locks.
 
         A fork that skips Python's hooks is noticed only at the child's first use of leaderlib, which may be late.
+        Under gevent or eventlet this is also called before the first request, on the OS thread that makes them all.
         """

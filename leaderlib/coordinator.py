@@ -10,7 +10,7 @@ from datetime import tzinfo
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from leaderlib import forks, records
+from leaderlib import forks, hubs, records
 from leaderlib.checks import check_callback, check_flag
 from leaderlib.contract import Backend
 from leaderlib.core.engine import Engine
@@ -69,7 +69,9 @@ class Coordinator:
         forks.check()
         while self._current.successor:
             self._current = self._current.successor
-        return self._current
+        if not (engine := self._current).is_patched and hubs.patched_by():
+            engine.patched()
+        return engine.successor or engine
 
     @property
     def identity(self) -> str:

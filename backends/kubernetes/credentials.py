@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from leaderlib import hubs
 from leaderlib.clock import time_left
 from leaderlib.contract import Refused
 from leaderlib.errors import ConfigError, Unavailable
@@ -52,6 +53,8 @@ class Credentials:
     def forked(self) -> None:
         self._lock = threading.Lock()
         self._loading: Future[Access] | None = None
+        if self._access and not isinstance(self._access.tls, ssl.SSLContext):  # gevent and eventlet replace the class
+            self.doubt(self._access)
 
     def get(self, deadline: float, *, refused: Access | None = None) -> Access:
         with self._lock:
@@ -136,7 +139,10 @@ def _from_kubeconfig(files: str, context: str | None) -> Access:
         # The library writes embedded keys to files, and would lend ours to a load on another thread.
         with _one_load.setdefault(os.getpid(), threading.Lock()), tempfile.TemporaryDirectory() as folder:
             loader = library.KubeConfigLoader(library.KubeConfigMerger(files).config, context, temp_file_path=folder)
-            loader.load_and_set(settings)
+            if hubs.patched_by() == "gevent":  # a credential plugin is a child, which only the main thread can start
+                hubs.call(hubs.application().spawn, lambda: loader.load_and_set(settings))
+            else:
+                loader.load_and_set(settings)
             named = (settings.ssl_ca_cert, settings.cert_file, settings.key_file)
             lasting = tuple(file for file in named if file and not file.startswith(folder))
             read, before = read + lasting, before + versions(lasting)

@@ -211,7 +211,7 @@ def tls_from(url: Url) -> Callable[[], ssl.SSLContext]:
     """Gives each new connection the URL's TLS files as they are then, and the system's CAs of the last minute."""
     files = [url.options[option] for option in TLS_OPTIONS if option in url.options]
     load = functools.lru_cache(maxsize=1)(lambda *_: url.tls_context())
-    return lambda: load(now() // 60, versions(files))
+    return lambda: load(now() // 60, versions(files), ssl.SSLContext)  # gevent and eventlet replace the class
 
 
 def versions(files: Iterable[str]) -> tuple[object, ...]:

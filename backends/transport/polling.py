@@ -1,9 +1,12 @@
-"""`select.poll`, also under eventlet, which deletes it and makes only `select.select` cooperative."""
+"""`select.poll`, in a form that lets other greenlets run under gevent, and under eventlet, which deletes it."""
 
 from __future__ import annotations
 
+import importlib
 import select
-from typing import Protocol
+from typing import Protocol, cast
+
+from leaderlib import hubs
 
 
 class Poll(Protocol):
@@ -26,9 +29,11 @@ class _PollBySelect:
         readers = [each for each, events in self._events.items() if events & select.POLLIN]
         writers = [each for each, events in self._events.items() if events & select.POLLOUT]
         seconds = None if milliseconds is None else milliseconds / 1000
-        readable, writable, _ = select.select(readers, writers, [], seconds)
+        readable, writable, _ = importlib.import_module("eventlet.green.select").select(readers, writers, [], seconds)
         return [(each, select.POLLIN) for each in readable] + [(each, select.POLLOUT) for each in writable]
 
 
 def new_poll() -> Poll:
+    if library := hubs.patched_by(sockets=False):  # threads are greenlets, even if `select` was left unpatched
+        return cast(Poll, importlib.import_module("gevent.select").poll()) if library == "gevent" else _PollBySelect()
     return select.poll() if hasattr(select, "poll") else _PollBySelect()

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
+import threading
 from collections.abc import Coroutine, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
-from leaderlib import forks, records
+from leaderlib import forks, hubs, records
 from leaderlib.contract import Backend
 from leaderlib.core.lease import ManagedLease
 from leaderlib.core.reporter import Hook, Reporter
@@ -42,14 +43,16 @@ class Engine:
         self.identity = identity or f"{os.uname().nodename}:{os.getpid()}"
         self.body = records.dump(identity=self.identity)
         """What a plain claim says."""
-        self.runtime = runtime = Runtime(host or Host())
+        self.runtime = runtime = Runtime(host or _this_process())
+        self.is_patched = bool(host or hubs.patched_by())
+        """Whether it was made for gevent or eventlet, or for a host to which they make no difference."""
         self.reporter = Reporter(runtime, hooks)
         self.service = service = Service(backend, runtime, self.reporter, connect_timeout)
         self.watches: Watches = Watches(runtime, service, lambda: self.sessions.note_contention())
         self.sessions: Sessions = Sessions(runtime, service, self.reporter, guard, lambda: self.watches.in_use)
         self.queues = LocalQueues(runtime, self.sessions)
         self.successor: Engine | None = None
-        """What replaces it in a forked child."""
+        """What replaces it in a forked child, or once the program has patched itself."""
         deadlocks = Deadlocks(runtime, service, self.sessions, self.watches, self.identity)
         self._waiting = Waiting(runtime, service, self.sessions, self.watches, self.queues, deadlocks, self.body)
         self._afresh = partial(
@@ -104,9 +107,30 @@ class Engine:
         if self.successor:
             self.successor.close_when_unused()
         elif self.service.used and not self.service.closing.is_set:
-            busy = self.watches.in_use or any(session.ledger.wanted for session in self.sessions.all())
+            busy = self._is_in_use()
             later = self.close_when_unused if busy else partial(self.runtime.callbacks.submit, self.close)
             self.runtime.timers.call_at(self.runtime.now() + busy / 2, later)
+
+    def _is_in_use(self) -> bool:
+        return self.watches.in_use or any(session.ledger.wanted for session in self.sessions.all())
+
+    def patched(self) -> None:
+        """gevent or eventlet has patched the program since this was made. One backend cannot serve two engines."""
+        with self._succession:
+            if self.successor or self.service.closing.is_set:
+                return
+            if self._is_in_use() or self.runtime.has_spawned:
+                hubs.warn_of_late_patch()
+                return
+            successor = self._afresh()
+            successor.service.outages.served = self.service.outages.served
+            self.close()
+            self.successor = successor
+
+    @cached_property
+    def _succession(self) -> threading.RLock:
+        """Made after the patch, so that greenlets can wait for it."""
+        return threading.RLock()
 
     def forked(self) -> None:
         """In a forked child: every copied lease is invalid, and releasing one does nothing."""
@@ -122,3 +146,11 @@ class Engine:
         except Exception:  # it may still have the parent's sockets
             successor.service.closing.set()
             log.exception("a coordinator is closed in this forked child, since it could not start afresh")
+
+
+def _this_process() -> Host:
+    if not hubs.patched_by():
+        return Host()
+    from leaderlib.core.runtime.green import GreenHost
+
+    return GreenHost()

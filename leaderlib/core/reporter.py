@@ -18,8 +18,11 @@ class Reporter:
         self._runtime = runtime
 
     def emit(self, event: Event) -> None:
+        if not self._runtime.host.may_run_hooks():
+            return self.emit_later(event)
         for hook in self.hooks:
             call_quietly(hook, event)
+        return None
 
     def emit_later(self, event: Event) -> None:
         if self.hooks:

@@ -136,9 +136,10 @@ class BlockingDriver(Driver):
         return _BlockingWakeup(self._host)
 
     async def call(self, function: Callable[[*Args], T], *arguments: *Args) -> T:
-        return function(*arguments)
+        return self._host.call(function, *arguments)
 
-    call_user = call
+    async def call_user(self, function: Callable[[*Args], T], *arguments: *Args) -> T:
+        return function(*arguments)
 
 
 def run(steps: Coroutine[Any, Any, T]) -> T:

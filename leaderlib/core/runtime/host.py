@@ -7,14 +7,15 @@ import threading
 from collections.abc import Callable
 from datetime import UTC, datetime
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple
 
-from leaderlib import clock
+from leaderlib import clock, hubs
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
 T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 
 class _ThreadLocal(threading.local):
@@ -47,11 +48,24 @@ class Host:
 
     def start_thread(self, target: Callable[[], object], name: str, *, user_code: bool = False) -> None:
         """A thread that does not keep the program from ending. Raises RuntimeError if none can be started."""
-        threading.Thread(target=target, name=name, daemon=True).start()
+        hubs.start_native_thread(target, name)
+
+    def start_loop_thread(self, target: Callable[[], object]) -> None:
+        self.start_thread(target, "leaderlib-loop")
+
+    def call(self, function: Callable[[*Args], T], *arguments: *Args) -> T:
+        """Call something of ours that makes requests, and wait for it."""
+        return function(*arguments)
 
     def current_thread(self) -> object:
         """Unlike a thread's id, this is never used again for another."""
         return _thread.identity
+
+    def may_wait(self) -> bool:
+        return True
+
+    def may_run_hooks(self) -> bool:
+        return True
 
     def receives_signals(self) -> bool:
         return threading.current_thread() is threading.main_thread()

@@ -154,7 +154,7 @@ class BackgroundLoop:
         with self._mutex:
             if not (loop := self._loop):
                 loop = self._host.new_event_loop()
-                self._host.start_thread(partial(self._serve, loop), "leaderlib-loop")
+                self._host.start_loop_thread(partial(self._serve, loop))
                 self._loop = loop
             self.running[done] = None
             loop.call_soon_threadsafe(

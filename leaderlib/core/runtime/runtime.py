@@ -62,6 +62,10 @@ class Runtime:
             self._background = self._background or BackgroundLoop(self.host, self.mutex)
         self._background.start(steps)
 
+    @property
+    def has_spawned(self) -> bool:
+        return bool(self._background and self._background.running)
+
     def wait_for_spawned(self, deadline: float) -> None:
         for done in self._background.running.copy() if self._background else ():
             self.sleep(deadline - self.now(), done)
@@ -72,7 +76,7 @@ class Runtime:
         """Whether this thread holds something that it cannot let go of until the caller returns. It must not wait."""
         if self.mutex._is_owned() or self.watches_mutex._is_owned():  # type: ignore[attr-defined]
             return True
-        return bool(self.requesting) and self.host.current_thread() in self.requesting
+        return not self.host.may_wait() or (bool(self.requesting) and self.host.current_thread() in self.requesting)
 
     def check_not_interrupted(self) -> None:
         if self.is_interrupted():

@@ -1,0 +1,260 @@
+"""Passing work between OS threads under gevent or eventlet, where each has a *hub* that schedules its greenlets.
+
+A patched socket or lock works only in the hub that made it. Neither library is imported unless the program has
+patched itself with it.
+"""
+
+from __future__ import annotations
+
+import importlib
+import logging
+import os
+import queue
+import sys
+import threading
+from _queue import SimpleQueue
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any, TypeVar
+
+from leaderlib import forks
+
+T = TypeVar("T")
+Job = Callable[[], object]
+
+A_DAY = 86_400
+"""A wait with no timeout has this one, since gevent takes a hub with no timer for a deadlock."""
+_PATCHERS = (
+    ("gevent", "gevent.monkey", "is_module_patched", "threading"),
+    ("eventlet", "eventlet.patcher", "is_monkey_patched", "thread"),
+)
+
+_named: dict[str, Hub] = {}
+_started: list[Hub] = []
+_spare: list[Hub] = []
+_inherited: list[object] = []  # kept, since collecting a greenlet resumes it
+
+
+def patched_by(*, sockets: bool = True) -> str:
+    """The name of the library that has replaced the standard threads or else `sockets`, or "" if none has."""
+    modules = sys.modules
+    if "greenlet" in modules:
+        for library, patcher, check, threads in _PATCHERS:
+            is_patched = getattr(modules.get(patcher), check, None)
+            if is_patched and (is_patched(threads) or (sockets and is_patched("socket"))):
+                return library
+    return ""
+
+
+def threads_are_green() -> bool:
+    return bool(patched_by(sockets=False))
+
+
+def start_native_thread(target: Job, name: str = "") -> None:
+    """An OS thread that does not keep the program from ending, whether the patch came earlier, or comes later."""
+
+    def serve() -> None:
+        target()
+        if threads_are_green():  # `threading` has lost track of this thread, and would print a KeyError at its end
+            SimpleQueue().get()
+
+    if not (library := sys.modules.get(patched_by())):
+        threading.Thread(target=serve, name=name, daemon=True).start()
+    elif library.__name__ == "gevent":
+        library.monkey.get_original("_thread", "start_new_thread")(target, ())
+    else:
+        library.patcher.original("_thread").start_new_thread(target, ())
+
+
+@cache
+def warn_of_late_patch() -> None:
+    logging.getLogger("leaderlib").warning(
+        "%s patched this program while a lease or a campaign was in use, so until those have ended, a wait in that "
+        "coordinator blocks every greenlet: patch before taking a lease",
+        patched_by(),
+    )
+
+
+class Hub:
+    """The hub of the OS thread that makes this. Only `spawn` and `is_current` are for other threads."""
+
+    def __init__(self, hub: Any) -> None:
+        self.process, self._thread = os.getpid(), threading.get_native_id()
+        self.is_main = self._thread in (self.process, threading.main_thread().native_id)
+        self._jobs: deque[Job] = deque()
+        self._library = library = importlib.import_module(patched_by())
+        self._alert: Job
+        if library.__name__ == "gevent":
+            self.semaphore = importlib.import_module("gevent.lock").Semaphore
+            self.selector = importlib.import_module("gevent.selectors").DefaultSelector
+            self._spawn, self._scheduler = library.spawn_raw, [hub]
+            watcher = hub.loop.async_(ref=False)  # or `gevent.wait()` would never return
+            watcher.start(self._start_jobs)
+            self._alert = watcher.send
+        else:  # eventlet has no call that is safe from another thread
+            self.semaphore = library.Semaphore
+            self.selector = importlib.import_module("eventlet.green.selectors").DefaultSelector
+            reader, writer = library.patcher.original("socket").socketpair()
+            writer.setblocking(False)
+            self._alert = partial(writer.send, b".")
+            self._spawn, self._scheduler = library.spawn_n, [hub.greenlet, library.spawn_n(self._listen, reader)]
+
+    def spawn(self, job: Job) -> None:
+        """Run `job` as a greenlet. Safe in a signal handler."""
+        self._jobs.append(job)
+        with suppress(BlockingIOError):  # it has been alerted already
+            self._alert()
+
+    def is_current(self) -> bool:
+        return threading.get_native_id() == self._thread
+
+    def is_scheduling(self) -> bool:
+        """Whether the hub itself is running, as it mostly is when a signal handler is called. It cannot wait."""
+        return self._library.getcurrent() in self._scheduler
+
+    def stop_if_forked(self) -> None:
+        """After a wait. Unlike threads, greenlets live on in a forked child, but what they awaited is the parent's."""
+        if os.getpid() != self.process:
+            _inherited.append(forever := self.semaphore(0))
+            forever.acquire()
+
+    def _start_jobs(self) -> None:
+        while self._jobs and os.getpid() == self.process:
+            self._spawn(self._jobs.popleft())
+
+    def _listen(self, reader: Any) -> None:
+        try:
+            while os.getpid() == self.process:
+                self._start_jobs()
+                # A forked child shares the hub's epoll set, and may remove us from it. The timeout puts us back.
+                with suppress(TimeoutError):
+                    self._library.hubs.trampoline(reader, read=True, timeout=1, timeout_exc=TimeoutError)
+                    if os.getpid() == self.process:
+                        reader.recv(4096)
+        except (KeyboardInterrupt, SystemExit):  # from a signal handler. Releasing at exit still needs us
+            self._scheduler[1] = self._spawn(self._listen, reader)
+            raise
+
+
+def current() -> Hub:
+    library = sys.modules[patched_by()]
+    theirs = library.get_hub() if library.__name__ == "gevent" else library.hubs.get_hub()
+    hub: Hub | None = getattr(theirs, "leaderlib_hub", None)
+    if not hub or hub.process != os.getpid():
+        hub = theirs.leaderlib_hub = Hub(theirs)
+        if hub.is_main:
+            _named["application"] = hub
+    return hub
+
+
+def own() -> Hub:
+    """The hub of leaderlib's own OS thread, which runs however busy the application is. Raises RuntimeError."""
+    return _named.get("own") or _named.setdefault("own", _start())
+
+
+def application() -> Hub:
+    """The main thread's hub. If that thread has never called leaderlib it may run none, so another stands in."""
+    return _named.get("application") or _named.setdefault("application", _start())
+
+
+def run_alone(job: Job) -> None:
+    """Give `job` an OS thread to itself. The thread is used again, since neither library frees the hub of one."""
+    try:
+        hub = _spare.pop()
+    except IndexError:
+        hub = _start()
+
+    def serve() -> None:
+        job()
+        _spare.append(hub)
+
+    hub.spawn(serve)
+
+
+def in_background() -> bool:
+    """Whether this is one of the threads that we started, where the application's sockets do not work."""
+    return any(hub.is_current() for hub in _started if hub is not _named.get("application"))
+
+
+def _start() -> Hub:
+    started: SimpleQueue[Hub | Exception] = SimpleQueue()
+
+    def serve() -> None:
+        try:
+            started.put(hub := current())
+        except Exception as error:
+            started.put(error)
+            return
+        while True:
+            hub.semaphore(0).acquire(timeout=A_DAY)
+
+    start_native_thread(serve)
+    if isinstance(hub := started.get(), Exception):
+        raise RuntimeError(f"no thread could be started: {hub}") from hub
+    _started.append(hub)
+    return hub
+
+
+def _forked() -> None:
+    _inherited.append((*_named.values(), *_started))
+    for collection in _named, _started, _spare:
+        collection.clear()
+
+
+forks.on_fork(_forked)
+
+
+class Queue:
+    """Like `SimpleQueue`, between the greenlets of any threads. `get` blocks only the greenlet that calls it."""
+
+    def __init__(self) -> None:
+        self._items: deque[Any] = deque()
+        self._waiters: deque[Job] = deque()
+
+    def empty(self) -> bool:
+        return not self._items
+
+    def put(self, item: object) -> None:
+        self._items.append(item)
+        with suppress(IndexError):
+            self._waiters.pop()()
+
+    def get(self, timeout: float) -> Any:
+        hub = current()
+        woken, in_time = hub.semaphore(0), True
+        wake = partial(hub.spawn, woken.release)
+        while True:
+            try:
+                self._waiters.append(wake)  # before looking, so that no item falls in a gap
+                with suppress(IndexError):
+                    return self._items.popleft()
+                if not in_time:
+                    raise queue.Empty
+                in_time = woken.acquire(timeout=timeout)
+            finally:
+                with suppress(ValueError):
+                    self._waiters.remove(wake)
+            hub.stop_if_forked()
+
+
+def call(spawn: Callable[[Job], None], function: Callable[[], T]) -> T:
+    """Wait for `function`, which `spawn` runs elsewhere. It runs to its end even if this greenlet is killed."""
+    outcomes = Queue()
+
+    def job() -> None:
+        try:
+            outcomes.put((function(), None))
+        except BaseException as error:
+            outcomes.put((None, error))
+
+    spawn(job)
+    while True:
+        with suppress(queue.Empty):
+            result: T
+            result, error = outcomes.get(A_DAY)
+            break
+    if error:
+        raise error
+    return result
