@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 from collections.abc import Iterable
@@ -9,13 +10,24 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from leaderlib.contract import Record
+from leaderlib.errors import ConfigError
 from leaderlib.holder import Holder
 
 FORMAT = 1
 MAX_NAME_BYTES = 1024
 MAX_VALUE_BYTES = 16 * 1024
 
+KEY = re.compile(r"[\w-]+/[\w%-][\w%.-]{0,3200}", re.ASCII)
+
 _is_plain = re.compile(r"[\w-][\w.-]{0,1023}", re.ASCII).fullmatch
+
+
+class Unreadable(ConfigError):
+    """Stored data that this release does not understand. It is never overwritten, nor taken for absent."""
+
+
+class LaterFormat(Unreadable):
+    """A later release wrote it, and may still be using it."""
 
 
 def check_text(text: str, what: str, most_bytes: int) -> str:
@@ -50,13 +62,50 @@ def dump(**fields: object) -> str:
     return json.dumps({"v": FORMAT, **fields}, separators=(",", ":"))
 
 
-def parse(data: str | None) -> dict[str, Any]:
-    """The fields of a record or a value; none if something else wrote it."""
+def read(data: str, **shapes: object) -> dict[str, Any]:
+    """The fields that `shapes` names, and no others. Raises Unreadable, whose text is only the cause.
+
+    A shape is a JSON type, `[shape]`, `{shape: shape}`, a pattern for a string, or a tuple of alternatives.
+    A field whose alternatives include None may be absent or null, and is then left out.
+    """
+    fields = _load(data)
+    if type(version := fields.get("v")) is not int or version < FORMAT:
+        raise Unreadable("leaderlib did not write it")
+    if version > FORMAT:
+        raise LaterFormat(f"a later release of leaderlib wrote it, in version {version} of the format")
+    for name, shape in shapes.items():
+        if not _fits(fields.get(name), shape):
+            raise Unreadable(f"it has no valid {name}")
+    return {name: fields[name] for name in shapes if fields.get(name) is not None}
+
+
+def parse(data: str, **shapes: object) -> dict[str, Any]:
+    """Like `read`, with no fields for what is unreadable. Only for a reader that then does nothing."""
     try:
-        fields = json.loads(data or "{}")
-    except ValueError:
+        return read(data, **shapes)
+    except Unreadable:
         return {}
-    return fields if isinstance(fields, dict) else {}
+
+
+def _load(data: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(fields := json.loads(data), dict):
+            return fields
+    return {}
+
+
+def _fits(value: Any, shape: object) -> bool:
+    if type(value) is shape or value is shape:
+        return True
+    if isinstance(shape, tuple):
+        return any(_fits(value, each) for each in shape)
+    if isinstance(shape, re.Pattern):
+        return isinstance(value, str) and bool(shape.fullmatch(value))
+    if isinstance(shape, list):
+        return isinstance(value, list) and all(_fits(item, shape[0]) for item in value)
+    if isinstance(shape, dict) and isinstance(value, dict):
+        return _fits(list(value), list(shape)) and _fits(list(value.values()), list(shape.values()))
+    return False
 
 
 def alive(found: Iterable[Record]) -> list[Record]:
@@ -65,5 +114,7 @@ def alive(found: Iterable[Record]) -> list[Record]:
 
 
 def holder_of(record: Record) -> Holder:
-    fields = parse(record.data)
-    return Holder(str(fields.get("identity", "unknown")), record.token, str(fields.get("value", "")))
+    """An identity is only a label, so that of any format will do. Programs act on a value."""
+    identity = _load(record.data).get("identity")
+    value = parse(record.data, value=str).get("value", "")
+    return Holder(identity if isinstance(identity, str) else "unknown", record.token, value)

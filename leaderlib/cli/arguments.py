@@ -8,6 +8,7 @@ import textwrap
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 
 import leaderlib
+from leaderlib.cli import exits
 
 _OVERVIEW = """\
 Leader election and distributed locks on etcd, ZooKeeper, Consul, Redis,
@@ -113,10 +114,12 @@ def parse(words: list[str]) -> Namespace:
 def connect(options: Namespace, *, fast_failover: bool = False) -> leaderlib.Coordinator:
     if (options.url or os.environ.get("LEADERLIB_URL", "")).strip().lower().startswith("memory:"):
         raise leaderlib.ConfigError("memory:// lives inside one process: for one machine, use sqlite:///locks.db")
-    return leaderlib.connect(
+    coordinator = leaderlib.connect(
         options.url,
         ttl=options.ttl,
         namespace=options.namespace,
         identity=options.identity,
         fast_failover=fast_failover,
     )
+    exits.coordinators.append(coordinator)
+    return coordinator

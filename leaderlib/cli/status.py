@@ -6,21 +6,21 @@ import json
 from argparse import Namespace
 from typing import Any
 
+from leaderlib import Run
 from leaderlib.cli.arguments import connect
 from leaderlib.cli.exits import complain, printable
 from leaderlib.cli.tables import show
-from leaderlib.core.engine import Engine
-from leaderlib.core.runtime import run
-from leaderlib.recipes.jobs import history
-from leaderlib.recipes.partitions import assignment
-from leaderlib.records import alive, encode, holder_of, name_of
+from leaderlib.operations import PartitionsSnapshot, Snapshot, snapshot
 
 Report = dict[str, list[dict[str, Any]]]
 
 
 def main(options: Namespace) -> int:
     with connect(options) as coordinator:
-        report = _gather(coordinator._engine(), options.name)
+        found = snapshot(coordinator, options.name)
+    for problem in found.problems:
+        complain(problem)
+    report = _report(found)
     if options.json:
         print(json.dumps(report, indent=2))
     elif any(report.values()):
@@ -30,44 +30,30 @@ def main(options: Namespace) -> int:
     return 0
 
 
-def _gather(engine: Engine, only: str | None) -> Report:
-    service = engine.service
+def _report(found: Snapshot) -> Report:
+    return {
+        "holders": [{"name": name, **each._asdict()} for name, holders in found.holders.items() for each in holders],
+        "jobs": [{"name": name, **_job(last)} for name, last in found.jobs.items()],
+        "groups": [
+            {"name": name, "members": [each._asdict() for each in members]} for name, members in found.groups.items()
+        ],
+        "partitions": [{"name": name, **_partitions(each)} for name, each in found.partitions.items()],
+    }
 
-    def keys(kind: str) -> list[str]:
-        if only is not None:
-            return [f"{kind}/{encode(only)}"]
-        return sorted(run(engine.service.ask(engine.runtime.blocking, service.keys, kind)))
 
-    def holders(key: str) -> list[dict[str, Any]]:
-        found = sorted(
-            alive(run(engine.service.ask(engine.runtime.blocking, service.read, key))), key=lambda record: record.token
-        )
-        return [holder_of(record)._asdict() for record in found]
+def _job(last: Run | None) -> dict[str, Any]:
+    if not last:
+        return dict.fromkeys(Run._fields) | {"outcome": "unreadable"}
+    return last._asdict() | {"slot": last.slot.isoformat(), "ended": last.ended and last.ended.isoformat()}
 
-    report: Report = {"holders": [], "jobs": [], "groups": [], "partitions": []}
-    for key in keys("lock"):
-        report["holders"] += [{"name": name_of(key), **holder} for holder in holders(key)]
-        try:
-            if last := run(history.last_run(engine, engine.runtime.blocking, key)):
-                report["jobs"].append({"name": name_of(key), **history.to_json(last)})
-        except history.BadHistory as error:  # one job must not hide the others
-            complain(str(error))
-            report["jobs"].append({"name": name_of(key), **dict.fromkeys(history.Run._fields), "outcome": "unreadable"})
-    for key in keys("members"):
-        if members := holders(key):
-            report["groups"].append({"name": name_of(key), "members": members})
-    for key in keys("controller"):
-        if stored := assignment.parse(run(engine.service.ask(engine.runtime.blocking, service.load, key))):
-            report["partitions"].append(
-                {
-                    "name": name_of(key),
-                    "controller": next((holder["identity"] for holder in holders(key)), None),
-                    "epoch": stored.epoch,
-                    "members": [member["identity"] for member in holders(f"roster/{encode(name_of(key))}")],
-                    "assignment": [{"number": number, **each._asdict()} for number, each in enumerate(stored)],
-                }
-            )
-    return report
+
+def _partitions(found: PartitionsSnapshot) -> dict[str, Any]:
+    return {
+        "controller": found.controller.identity if found.controller else None,
+        "epoch": None if found.assignment is None else found.assignment.epoch,
+        "members": [member.identity for member in found.members],
+        "assignment": [{"number": number, **each._asdict()} for number, each in enumerate(found.assignment or ())],
+    }
 
 
 def _show(report: Report) -> None:
@@ -82,7 +68,8 @@ def _show(report: Report) -> None:
         table(f"Group {group['name']}", "identity token value", group["members"])
     for each in report["partitions"]:
         members = ", ".join(each["members"]) or "none"
-        title = f"controller {each['controller'] or 'none'}, epoch {each['epoch']}, members {members}"
+        epoch = "assignment unreadable" if each["epoch"] is None else f"epoch {each['epoch']}"
+        title = f"controller {each['controller'] or 'none'}, {epoch}, members {members}"
         print(printable(f"Partitions {each['name']}: {title}"))
         replicated = any(len(placement["replicas"]) > 1 for placement in each["assignment"])
         table("", "number leader" + " replicas in_sync" * replicated, each["assignment"])

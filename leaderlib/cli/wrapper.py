@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from multiprocessing import Pipe
 from pathlib import Path
 
@@ -15,9 +16,7 @@ from leaderlib import guard, interpreter
 from leaderlib.cli import supervisor
 from leaderlib.cli.process_tree import ProcessTree
 from leaderlib.cli.supervisor import Deadlines, Ended, Start
-from leaderlib.clock import now
-from leaderlib.core.lease import ManagedLease
-from leaderlib.core.runtime import Flag, Stopped
+from leaderlib.operations import SupervisedLease
 
 _ENDING = {signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 # SIGHUP asks a daemon to reload, and is sent to a whole fleet. So it must not end a standby.
@@ -47,16 +46,16 @@ class Wrapper:
     Raises ConfigError where the command's tree could not be ended.
     """
 
-    def __init__(self, command: list[str], *, allow_setuid: bool) -> None:
-        self.stop = Flag()
-        """Set by a signal that asks to end."""
+    def __init__(self, command: list[str], stop: Callable[[], None], *, allow_setuid: bool) -> None:
+        """`stop` is called for a signal that asks to end."""
         self.stopped_by = 0
+        self._stop = stop
         self._command = command
         self._allow_setuid = allow_setuid
         self._tree = ProcessTree()
         self._environment = _original_environment()
         self._lock = threading.RLock()
-        self._running = False
+        self._running: SupervisedLease | None = None
         self._signals = {number for number in _PASSED_ON if signal.getsignal(number) is not signal.SIG_IGN}
         signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
         self._start_supervisor()
@@ -89,36 +88,31 @@ class Wrapper:
                     self._send(number)
                 if number in _ENDING:
                     self.stopped_by = number
-                    self.stop.set()
+                    self._stop()
 
     def _send(self, message: object) -> None:
         with self._lock, contextlib.suppress(OSError):  # `execute` finds out that the supervisor has died
             self._connection.send(message)
 
-    def execute(self, lease: ManagedLease, variables: dict[str, str]) -> Ended:
+    def _send_deadlines(self, lease: SupervisedLease) -> None:
+        with self._lock:
+            if self._running is lease:  # late news of one lease's loss must not end the next one's command
+                self._send(Deadlines(*lease.deadlines()))
+
+    def execute(self, lease: SupervisedLease, variables: dict[str, str]) -> Ended:
         """Run the command to the end of its last descendant. Raises LeaseLost or Stopped if it is too late to start."""
-        deadline = lease.session.deadline
-
-        def deadlines() -> Deadlines:
-            invalid_at = min(deadline.valid_until, now() + lease.remaining())
-            return Deadlines(invalid_at, invalid_at + deadline.time_to_kill)
-
-        lease.pin()
-        variables |= {"LEADERLIB_FENCING_TOKEN": str(lease.claim.token), "LEADERLIB_NAME": lease.name}
+        variables |= {"LEADERLIB_FENCING_TOKEN": str(lease.token), "LEADERLIB_NAME": lease.name}
         if self._supervisor.poll() is not None:
             self._start_supervisor()
         with self._lock:
-            lease.check()
-            if self.stop.is_set:
-                raise Stopped
-            self._send(Start(self._command, self._environment | variables, os.getpgrp(), deadlines()))
-            self._running = True
-        lease.on_lost(lambda: self._send(deadlines()))
+            lease.check_start()
+            self._send(Start(self._command, self._environment | variables, os.getpgrp(), Deadlines(*lease.deadlines())))
+            self._running = lease
+        lease.on_lost(lambda _: self._send_deadlines(lease))
         try:
-            while not self._connection.poll(max(min(deadline.interval / 2, lease.remaining() / 2), 0.005)):
-                with self._lock:
-                    self._send(deadlines())
-                if lease.status.loss:
+            while not self._connection.poll(max(min(lease.renewal_interval, lease.remaining) / 2, 0.005)):
+                self._send_deadlines(lease)
+                if not lease.valid:
                     self._supervisor.send_signal(signal.SIGCONT)  # in case it alone is frozen
             ended: Ended = self._connection.recv()
         except (EOFError, ConnectionError):
@@ -127,7 +121,7 @@ class Wrapper:
             lease.lose("the process that supervised its command was killed")
             return Ended(-signal.SIGKILL, cut_short=True)
         finally:
-            self._running = False
+            self._running = None
         if ended.cut_short:
             lease.lose("it could not be renewed in time")
         return ended

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.conformance.test_formats import LATER, Stranger
 from tests.waiting import until
 
 pytestmark = pytest.mark.on("sqlite")
@@ -33,6 +34,17 @@ def test_status_shows_everything_as_text(cli, connect):
     assert [each["leader"] for each in report["partitions"][0]["assignment"]] == ["me", "me"]
     only = json.loads(output(cli("status", "settlement", "--json")))
     assert (only["holders"], only["jobs"]) == ([], report["jobs"])
+
+
+def test_status_shows_what_a_later_release_has_stored_and_reset_leaves_it(cli, service, namespace):
+    with Stranger(service.url, namespace) as stranger:
+        for key in "lock/job", "controller/orders":
+            stranger.store(key, LATER)
+        stranger.put("lock/x", v=2)
+        status, reset = cli("status"), cli("reset", "job")
+        table = output(status)
+        assert (table.count("unreadable"), status.errors.count("upgrade"), "later" in table) == (2, 2, True)
+        assert (reset.wait(), stranger.load("lock/job")) == (78, LATER)
 
 
 def test_watch_prints_each_change(cli, connect):

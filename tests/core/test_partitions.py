@@ -94,6 +94,6 @@ def test_the_stored_assignment_keeps_its_format():
         '{"v":1,"epoch":7,"version":2,"controller":"a","replicas":2,"members":{"a":"01"},'
         '"names":["a","b"],"partitions":[[0,[0,1],[0],3],[null,[1,0],[1],1]]}'
     )
-    parsed = assignment.parse(stored)
+    parsed = assignment.parse(stored, "orders")
     assert list(parsed) == [("a", ("a", "b"), ("a",), 3), (None, ("b", "a"), ("b",), 1)]
     assert assignment.dump(parsed) == stored

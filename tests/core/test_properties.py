@@ -129,7 +129,8 @@ def test_only_in_sync_replicas_lead_and_the_plan_settles(count, replicas, fleet,
             if old.leader and old.leader not in members:
                 heirs = (m for m in old.replicas if m in old.in_sync and m in members and reports.get((m, number)) != 0)
                 assert new.leader == next(heirs, None)
-        assert assignment.parse(assignment.dump(assignment.Assignment(after, replicas))).partitions == tuple(after)
+        stored = assignment.dump(assignment.Assignment(after, replicas))
+        assert assignment.parse(stored, "orders").partitions == tuple(after)
         return after
 
     def reports_of(placements, term_of):

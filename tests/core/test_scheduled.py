@@ -179,7 +179,9 @@ def test_what_is_stored_keeps_the_first_releases_fields(nightly, values):
 BAD_HISTORIES = {
     "an hour ahead": stored(slot="2030-01-02T01:00:00+09:00"),
     "years ahead and unfinished": stored(slot="2040-01-01T00:00:00+00:00", outcome="running"),
-    "a later format": stored(v=2, slot="2020-01-01T00:00:00+00:00"),
+    "no version": stored(v=True, slot="2020-01-01T00:00:00+00:00"),
+    "an unknown outcome": stored(outcome="paused"),
+    "empty": "",
     "not JSON": "<html>",
     "not an object": "[]",
     "no attempt": stored(attempt=None, outcome="failed"),

@@ -29,7 +29,7 @@ acting_for: ContextVar[tuple[object, object]] = ContextVar("leaderlib.acting_for
 
 
 class Stopped(Exception):
-    """A wait was called off."""
+    """A wait was called off by a request to stop."""
 
 
 class Flag:

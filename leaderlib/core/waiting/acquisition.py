@@ -249,8 +249,8 @@ class Acquisition:
     def _outranks_holder(self) -> bool:
         if self._priority is None or not self.holder or self.holder.id == self._preempted:
             return False
-        theirs = records.parse(self.holder.data).get("priority")
-        return isinstance(theirs, int) and theirs < self._priority
+        theirs = records.parse(self.holder.data, priority=int).get("priority")
+        return theirs is not None and theirs < self._priority
 
     def _own_position(self) -> Position:
         assert self.position, "only the first on a ticket gets beyond TRYING"

@@ -152,7 +152,7 @@ class Deadlocks:
     def _read(self) -> list[Description]:
         found = run(self._service.ask(self._runtime.blocking, self._service.read, KEY))
         current = [record for record in found if not self._sessions.orphan(record.id)]
-        return [records.parse(record.data) | {"id": record.id, "token": record.token} for record in current]
+        return [_parse(record.data) | {"id": record.id, "token": record.token} for record in current]
 
     def _publish(self, **fields: object) -> OwnClaim:
         body = records.dump(identity=self._identity, **fields)
@@ -175,6 +175,12 @@ def find_cycles(starts: list[Description], follow: Callable[[str], Description |
             victim = cycle.index(max(cycle, key=lambda each: (each[order], each["id"])))
             cycles.append(cycle[victim:] + cycle[:victim])
     return cycles
+
+
+def _parse(data: str) -> Description:
+    """A wait or a summary. What is neither, as in a later format, has no fields, and so is on no cycle."""
+    wait = records.parse(data, identity=str, wants=records.KEY, holds=[str], joined=([int], None))
+    return wait or records.parse(data, wanted=[str])
 
 
 def _digest(key: str) -> str:

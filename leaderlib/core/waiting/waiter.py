@@ -39,6 +39,8 @@ class Options(NamedTuple):
     """Ride out an outage even before any holder has been seen."""
     shared: bool = False
     """Any number hold the key together, so nobody waits."""
+    longest_delay: float = FOREVER
+    """NotYet is waited out for this long from the request, and raised if that would not be enough."""
 
 
 class Waiting(NamedTuple):
@@ -163,6 +165,8 @@ class Waiter:
 
     async def _sit_out(self, delay: NotYet) -> None:
         """Whatever the timeout: Busy must always mean that another has the job."""
+        if self._now() + delay.seconds > self._lease.requested_at + self._options.longest_delay:
+            raise delay
         self._reminders = self._reminders or Throttle()
         if self._reminders.allows("", self._now()):
             log.warning(

@@ -48,7 +48,10 @@ class Job(Protocol[P, R_co]):
         """The latest attempt on any server, or None if there has been none."""
 
     def reset(self) -> None:
-        """Forget the history, once no run is under way. The current slot may then run again."""
+        """Forget the history, once no run is under way. The current slot may then run again.
+
+        Raises ConfigError, and forgets nothing, if a later release has stored it in a later format.
+        """
 
     def __get__(self, instance: object, owner: type | None = None, /) -> Job[..., R_co]:
         """As a method. Its `serve` is not bound: pass it the instance."""

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import json
+import contextlib
+import re
 from contextvars import ContextVar
 from datetime import datetime
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from leaderlib import records
 from leaderlib.core.engine import Engine
 from leaderlib.core.lease import ManagedLease
 from leaderlib.core.runtime import Driver, Flag
 from leaderlib.core.waiting import Options
-from leaderlib.errors import ConfigError
 from leaderlib.recipes.lock import under_lock
 
 
@@ -44,8 +44,15 @@ class Entry(NamedTuple):
         return self._replace(run=self.run._replace(outcome="interrupted"), deaths=self.deaths + (not self.shutdown))
 
 
-class BadHistory(ConfigError):
+class BadHistory(records.Unreadable):
     """The stored value cannot say which slots are done. Nothing runs, and only a reset overwrites it."""
+
+
+class LaterHistory(BadHistory):
+    """A later release keeps the history. Not even a reset overwrites it."""
+
+
+_OUTCOME = re.compile("running|done|failed|interrupted")
 
 
 running: ContextVar[Run | None] = ContextVar("leaderlib.running", default=None)
@@ -66,33 +73,29 @@ def dump(entry: Entry) -> str:
 
 def parse(value: str | None, name: str) -> Entry | None:
     """Raises BadHistory."""
+    problem = f"the history of the job {name!r} cannot be read"
     try:
-        return _parse(json.loads(value)) if value else None
-    except (ValueError, RecursionError) as error:
-        raise BadHistory(
-            f"the history of the job {name!r} cannot be read ({error}): if a later release of leaderlib wrote it, "
-            f"upgrade this one; if not, call job.reset() or run `leaderlib reset`"
-        ) from None
+        return None if value is None else _parse(value)
+    except records.LaterFormat as error:
+        raise LaterHistory(f"{problem} ({error}): upgrade this one, or give the job a new name") from None
+    except (records.Unreadable, ValueError) as error:
+        raise BadHistory(f"{problem} ({error}): call job.reset() or run `leaderlib reset`") from None
 
 
-def _parse(fields: Any) -> Entry | None:
-    if not isinstance(fields, dict) or fields.get("v") != records.FORMAT:
-        raise ValueError(f"it is not in version {records.FORMAT} of the format")
-    if not fields.keys() & Run._fields:
-        return None
-    fields.setdefault("shutdown", False)
-    fields.setdefault("deaths", 0)
-    for kind, names in (str, ["runner", "outcome"]), (int, ["attempt", "token", "deaths"]), (bool, ["shutdown"]):
-        for name in names:
-            if type(fields.get(name)) is not kind or (kind is int and fields[name] < 0):
-                raise ValueError(f"it has no valid {name}")
-    slot, ended = _moment(fields.get("slot")), _moment(fields["ended"]) if fields.get("ended") else None
-    run = Run(slot, fields["attempt"], fields["runner"], fields["token"], fields["outcome"], ended)
-    return Entry(run, fields["shutdown"], fields["deaths"])
+def _parse(value: str) -> Entry | None:
+    with contextlib.suppress(records.Unreadable):
+        records.read(value, **dict.fromkeys(Run._fields))
+        return None  # it has no field of a run, as after a reset
+    run = records.read(value, slot=str, attempt=int, runner=str, token=int, outcome=_OUTCOME)
+    more = records.read(value, ended=(str, None), shutdown=(bool, None), deaths=(int, None))
+    if min(run["attempt"], run["token"], more.get("deaths", 0)) < 0:
+        raise ValueError("it has a negative count")
+    run.update(slot=_moment(run["slot"]), ended=_moment(more["ended"]) if "ended" in more else None)
+    return Entry(Run(**run), more.get("shutdown", False), more.get("deaths", 0))
 
 
-def _moment(text: object) -> datetime:
-    moment = datetime.fromisoformat(str(text))
+def _moment(text: str) -> datetime:
+    moment = datetime.fromisoformat(text)
     if moment.tzinfo is None or not 1900 < moment.year < 9900:  # beyond those, the next slot may not be a datetime
         raise ValueError(f"{text} is no time that leaderlib records")
     return moment
@@ -138,6 +141,21 @@ async def store(
         raise lease.error()
 
 
+async def exists(engine: Engine, driver: Driver, key: str) -> bool:
+    """Whether there is anything for a reset to forget. Raises LaterHistory."""
+    try:
+        return bool(await load(engine, driver, key))
+    except LaterHistory:
+        raise
+    except BadHistory:
+        return True
+
+
 async def reset(engine: Engine, driver: Driver, name: str, timeout: float) -> None:
-    """Forget a job's history. Raises Busy if it is still running after `timeout`."""
-    await under_lock(engine, driver, name, Options(timeout), lambda lease: store(engine, driver, lease, records.dump()))
+    """Forget a job's history. Raises Busy if it is still running after `timeout`, or LaterHistory."""
+
+    async def forget(lease: ManagedLease) -> None:
+        await exists(engine, driver, lease.key)  # under the lock, so that no later release writes in between
+        await store(engine, driver, lease, records.dump())
+
+    await under_lock(engine, driver, name, Options(timeout), forget)

@@ -17,6 +17,7 @@ from leaderlib.recipes.campaign import Campaign
 from leaderlib.recipes.partitions.assignment import Assignment, parse
 from leaderlib.recipes.partitions.layout import Layout
 from leaderlib.recipes.partitions.partition import Partition
+from leaderlib.records import Unreadable
 
 __all__ = ["Assignment", "Follow", "Lead", "Partition", "Partitions"]
 
@@ -52,8 +53,8 @@ class Partitions:
 
         It should return once `lease.should_stop`. If it raises, that is logged, and it is called again under a new
         lease after a back-off; after three failures in a row the partition moves to a member that works. Outages
-        and refusals are ridden out. Raises ConfigError if the members disagree, or for a refused login or an unsafe
-        server at first contact.
+        and refusals are ridden out, and so is an assignment that cannot be read: nothing is led meanwhile. Raises
+        ConfigError if the members disagree, or for a refused login or an unsafe server at first contact.
         """
         from leaderlib.core.runtime.loop import run_on_new_loop
 
@@ -66,7 +67,7 @@ class Partitions:
         """The same in the background. If the service is away now, a ConfigError shows only later, and is logged."""
         forks.check_may_run_in_background()
         engine, layout = self._engine(), self._layout
-        with contextlib.suppress(Unavailable, Refused):  # the member rides these out, and checks again
+        with contextlib.suppress(Unavailable, Refused, Unreadable):  # the member rides these out, and checks again
             roster = run(
                 engine.service.ask(engine.runtime.blocking, engine.service.read, layout.key("roster"), until=0)
             )
@@ -83,7 +84,7 @@ class Partitions:
             await self._campaign.stop(self._engine().runtime.on_loop)
 
     def assignment(self) -> Assignment:
-        """The stored assignment. It needs no membership."""
+        """The stored assignment. It needs no membership. Raises ConfigError if it cannot be read."""
         return run(self._load(self._engine().runtime.blocking)) or self._layout.blank()
 
     async def aassignment(self) -> Assignment:
@@ -92,10 +93,11 @@ class Partitions:
     async def _load(self, driver: Driver, until: float | None = None) -> Assignment | None:
         engine = self._engine()
         engine.service.check_open()
-        return parse(await engine.service.ask(driver, engine.service.load, self._layout.key("controller"), until=until))
+        value = await engine.service.ask(driver, engine.service.load, self._layout.key("controller"), until=until)
+        return parse(value, self.name)
 
     def _begin(self, lead: Lead) -> Coroutine[Any, Any, None]:
-        from leaderlib.recipes.partitions.member import Member
+        from leaderlib.recipes.partitions.participation import participate
 
         is_async(lead)
         check_call(lead, "partition", "lease")
@@ -104,4 +106,4 @@ class Partitions:
         if self._campaign and self._campaign.running:
             raise RuntimeError(f"the partitions {self.name!r} are already running here: stop them first")
         campaign = self._campaign = Campaign(self._engine())
-        return campaign.conduct(lambda: Member(campaign, self._layout, lead, self._follow).operate())
+        return campaign.conduct(lambda: participate(campaign, self._layout, lead, self._follow))

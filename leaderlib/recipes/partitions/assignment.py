@@ -69,20 +69,36 @@ def dump(assignment: Assignment) -> str:
     )
 
 
-def parse(value: str | None) -> Assignment | None:
-    fields = records.parse(value)
-    if "partitions" not in fields:
-        return None
-    names = dict(enumerate(fields["names"]))
+def parse(value: str | None, name: str) -> Assignment | None:
+    """None only if nothing is stored. Raises Unreadable."""
+    try:
+        return None if value is None else _parse(value)
+    except records.LaterFormat as error:
+        cause, cure = str(error), "upgrade this one"
+    except records.Unreadable as error:
+        cause, cure = str(error), f"restore the value of the key controller/{records.encode(name)}, or use a new name"
+    raise records.Unreadable(f"the assignment of the partitions {name!r} cannot be read ({cause}): {cure}")
+
+
+def _parse(value: str) -> Assignment:
+    head = records.read(value, replicas=int, epoch=int, version=int, controller=(str, None), members={str: str})
+    body = records.read(value, names=[str], partitions=[(None, int, list)])
+
+    def name(index: object) -> str:
+        if type(index) is not int or index < 0:
+            raise IndexError
+        return str(body["names"][index])
 
     def placement(row: Any) -> Placement:
         if not isinstance(row, list):
-            return Placement() if row is None else Placement(names[row], (names[row],), (names[row],))
+            return Placement() if row is None else Placement(name(row), (name(row),), (name(row),))
         leader, replicas, in_sync, term, *_ = row
-        return Placement(names.get(leader), tuple(names[i] for i in replicas), tuple(names[i] for i in in_sync), term)
+        if (type(replicas), type(in_sync), type(term)) != (list, list, int):
+            raise ValueError
+        members = tuple(map(name, replicas)), tuple(map(name, in_sync))
+        return Placement(None if leader is None else name(leader), *members, term)
 
-    return Assignment(
-        [placement(row) for row in fields["partitions"]],
-        fields["replicas"],
-        **{field: fields[field] for field in ("epoch", "version", "controller", "members")},
-    )
+    try:
+        return Assignment([placement(row) for row in body["partitions"]], **head)
+    except (ValueError, IndexError):
+        raise records.Unreadable("it has no valid partitions") from None

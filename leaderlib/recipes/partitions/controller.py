@@ -14,17 +14,17 @@ from leaderlib.core.runtime import FOREVER, Stopped
 from leaderlib.recipes.observer import watching
 from leaderlib.recipes.partitions import assignment, reports
 from leaderlib.recipes.partitions.assignment import Assignment
-from leaderlib.recipes.partitions.layout import Layout
+from leaderlib.recipes.partitions.layout import MEMBER, Layout
 from leaderlib.recipes.partitions.planner import plan
 
 
 async def control(engine: Engine, layout: Layout, lease: ManagedLease, last_seen: Callable[[], Assignment]) -> None:
-    """Keep the stored assignment in step with the members, until the lease should stop."""
+    """Keep the stored assignment in step with the members, until the lease should stop. Raises Unreadable."""
     driver = engine.runtime.on_loop
     ask = partial(engine.service.ask, driver, until=FOREVER, stop=lease)
     keys = [layout.key("roster"), layout.key("reports")]
     with watching(engine, driver, keys, lease) as wakeup, contextlib.suppress(Stopped):
-        stored = assignment.parse(await ask(engine.service.load, lease.key))
+        stored = assignment.parse(await ask(engine.service.load, lease.key), layout.name)
         # A Redis that restarted empty has forgotten the plan; this member has not.
         current = stored if stored and layout.fits(stored) and not last_seen().supersedes(stored) else last_seen()
         while not lease.is_set:
@@ -45,6 +45,7 @@ async def control(engine: Engine, layout: Layout, lease: ManagedLease, last_seen
                 controller=engine.identity,
                 members=members,
             )
+            assignment.parse(await ask(engine.service.load, lease.key), layout.name)  # or it must not be replaced
             if not await ask(engine.service.store, lease.claim, assignment.dump(current)):
                 lease.lose("its record is gone from the service")
     lease.ask_to_stop()
@@ -52,8 +53,8 @@ async def control(engine: Engine, layout: Layout, lease: ManagedLease, last_seen
 
 def _name_members(layout: Layout, roster: list[Record], current: Assignment) -> dict[str, str]:
     """Each member's name and process. A name stands for a copy of the data, so replicas never share an identity."""
-    ordered = [records.parse(each.data) for each in sorted(roster, key=lambda each: each.token) if layout.agrees(each)]
-    identities = {fields["process"]: fields["identity"] for fields in ordered}
+    ordered = [records.parse(each.data, **MEMBER) for each in sorted(roster, key=lambda each: each.token)]
+    identities = {fields["process"]: fields["identity"] for fields in ordered if layout.agrees(fields)}
     members = {name: process for name, process in current.members.items() if identities.pop(process, None)}
     for process, identity in identities.items():
         if identity not in members:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from leaderlib import records
 from leaderlib.checks import check_count
 from leaderlib.contract import Record
@@ -11,6 +13,9 @@ from leaderlib.recipes.partitions.planner import Placement
 
 MAX_COPIES = 10_000
 """Of `count` times `replicas`: as many as the stored assignment has room for."""
+
+MEMBER = {"identity": str, "process": str, "count": int, "replicas": int}
+"""The fields of a record in the roster."""
 
 
 class Layout:
@@ -40,16 +45,15 @@ class Layout:
     def fits(self, assignment: Assignment) -> bool:
         return (len(assignment), assignment.replicas) == (self.count, self.replicas)
 
-    def agrees(self, member: Record) -> bool:
-        fields = records.parse(member.data)
+    def agrees(self, fields: dict[str, Any]) -> bool:
+        """`fields` are those of a member's record."""
         return (fields.get("count"), fields.get("replicas")) == (self.count, self.replicas)
 
     def check(self, members: list[Record], stored: Assignment | None) -> None:
-        """Raises ConfigError if the oldest member, or replicated data, has another layout."""
+        """Raises ConfigError if the oldest member, or replicated data, has another layout, or Unreadable."""
         mine = f"the partitions {self.name!r} have count={self.count}, replicas={self.replicas} here"
         members = records.alive(members)
-        if members and not self.agrees(oldest := min(members, key=lambda member: member.token)):
-            theirs = records.parse(oldest.data)
+        if members and not self.agrees(theirs := self._read(min(members, key=lambda member: member.token))):
             raise ConfigError(
                 f"{mine}, but count={theirs.get('count')}, replicas={theirs.get('replicas')} on "
                 f"{theirs.get('identity')!r}: use the same values, or stop every member before changing them"
@@ -59,3 +63,12 @@ class Layout:
                 f"{mine}, but their data was placed with count={len(stored)}, replicas={stored.replicas}: "
                 f"use the same values, or a new name"
             )
+
+    def _read(self, oldest: Record) -> dict[str, Any]:
+        try:
+            return records.read(oldest.data, **MEMBER)
+        except records.Unreadable as error:
+            raise records.Unreadable(
+                f"the partitions {self.name!r} may have another count on {records.holder_of(oldest).identity!r}, "
+                f"whose record cannot be read ({error}): run the same release here, or stop that member"
+            ) from None

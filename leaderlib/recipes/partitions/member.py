@@ -58,12 +58,12 @@ class Member:
         self._failures = Failures(self.engine.runtime, self._reported.wake)
 
     async def operate(self) -> None:
-        """Until the campaign is stopped and all work has drained. Raises ConfigError."""
+        """Until the campaign is stopped and all work has drained. Raises ConfigError, such as Unreadable."""
         layout, service = self.layout, self.engine.service
         elector = Elector(lambda: self.engine, f"{layout.name}/controller", layout.key("controller"))
         try:
             async with self._membership("roster", count=layout.count, replicas=layout.replicas):
-                stored = assignment.parse(await self._ask(service.load, layout.key("controller")))
+                stored = assignment.parse(await self._ask(service.load, layout.key("controller")), layout.name)
                 layout.check(await self._ask(service.read, layout.key("roster")), stored)
                 election = self._spawn(elector.arun(self._control))
                 self._spawn(self._publish_reports())
@@ -112,7 +112,8 @@ class Member:
     # Roles
 
     async def _refresh(self) -> None:
-        found = assignment.parse(await self._ask(self.engine.service.load, self.layout.key("controller")))
+        value = await self._ask(self.engine.service.load, self.layout.key("controller"))
+        found = assignment.parse(value, self.layout.name)
         if not found or not found.supersedes(self.assignment) or not self.layout.fits(found):
             return
         self.assignment = found

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from leaderlib import records
 from leaderlib.contract import Record
+
+_BY_NUMBER = {re.compile("[0-9]{1,9}"): int}
+_FIELDS = {"process": str, "version": int, "terms": _BY_NUMBER, "failures": (_BY_NUMBER, None), "error": (str, None)}
 
 
 class Report(NamedTuple):
@@ -19,9 +23,12 @@ class Report(NamedTuple):
 
 
 def latest(found: list[Record], members: Mapping[str, str]) -> dict[str, Report]:
-    """The newest report of each of `members`, which gives the process behind each name."""
+    """The newest report of each of `members`, which gives the process behind each name.
+
+    One that cannot be read says nothing, so it puts no replica in sync.
+    """
     names = {process: name for name, process in members.items()}
-    known = [fields for each in found if (fields := records.parse(each.data)).get("process") in names]
+    known = [fields for each in found if (fields := records.parse(each.data, **_FIELDS)).get("process") in names]
     return {
         names[fields["process"]]: Report(
             _by_number(fields["terms"]), _by_number(fields.get("failures", {})), fields.get("error", "")
