@@ -13,6 +13,7 @@ import posix
 import selectors
 import threading
 import time
+from _thread import RLock
 from typing import Any
 
 from leaderlib import forks, interpreter
@@ -34,7 +35,7 @@ class GuardClient:
     """One for each process. It starts the guard with the first session and stops it after the last."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()  # for everything below
+        self._lock = RLock()  # for everything below; native, since several hubs may share it
         self._sessions: dict[str, dict[str, Any]] = {}
         self._pinned = False
         # It outlives each guard, so that a replacement still waits for the children that were forked earlier.
@@ -111,15 +112,16 @@ class GuardClient:
 
     def _spawn(self, python: str, requests: int) -> None:
         process = GuardProcess(python, requests)
-        try:
-            threading.Thread(target=self._monitor, args=[process], name="leaderlib-guard", daemon=True).start()
-        except RuntimeError:
-            process.kill()
-            posix.close(process.replies)
-            raise
         self._process, self._has_replied, self._silent_since = process, False, now()
         self._told, self._unsent = set(), b"\n"  # its predecessor may have left half a line
         self._send()
+        try:  # last, because a green thread runs at once, and the lock does not keep it out
+            threading.Thread(target=self._monitor, args=[process], name="leaderlib-guard", daemon=True).start()
+        except RuntimeError:
+            self._process = None
+            process.kill()
+            posix.close(process.replies)
+            raise
 
     def _send(self) -> None:
         """Write as much as the pipe takes. The guard's next reply shows that there is room for more."""
