@@ -66,6 +66,14 @@ def remembered(coordinator):
     """What the core still has of waiters and leases."""
     engine = coordinator._engine()
     ledgers = [session.ledger for session in engine.sessions.all()]
-    tables = [engine.queues.holders, engine.queues._tickets, engine.queues._ticket_of, engine.watches._wakeups]
-    tables += [ledger.wanted for ledger in ledgers] + [ledger.orphans for ledger in ledgers]
+    queues = engine.waiting.queues
+    tables = [queues.holders, queues._tickets, queues._ticket_of, engine.watches._wakeups]
+    tables += [ledger.wanted for ledger in ledgers]
+    # A request that got no answer may still land, so its claim is rightly remembered.
+    tables += [[claim for claim in list(ledger.orphans.values()) if not claim.unanswered] for ledger in ledgers]
     return [entry for table in tables for entry in list(table)]
+
+
+def waiting_here(coordinator):
+    """How many of its threads and tasks have a ticket."""
+    return sum(bool(ticket.claim) for ticket in list(coordinator._engine().waiting.queues._ticket_of.values()))

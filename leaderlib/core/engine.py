@@ -5,20 +5,17 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Coroutine, Iterator
+from collections.abc import Iterator
 from functools import cached_property, partial
-from typing import Any
 
-from leaderlib import forks, hubs, records
+from leaderlib import forks, hubs
 from leaderlib.contract import Backend
 from leaderlib.core.lease import ManagedLease
 from leaderlib.core.reporter import Hook, Reporter
-from leaderlib.core.runtime import Driver, Flag, Host, Runtime, lifetime
+from leaderlib.core.runtime import Flag, Host, Runtime, lifetime
 from leaderlib.core.service import Service
 from leaderlib.core.session import Sessions, SessionWatcher
-from leaderlib.core.waiting.deadlocks import Deadlocks
-from leaderlib.core.waiting.local_queue import LocalQueues
-from leaderlib.core.waiting.waiter import Options, Waiter, Waiting
+from leaderlib.core.waiting.waiter import Waiting
 from leaderlib.core.watches import Watches
 from leaderlib.events import log
 
@@ -41,8 +38,6 @@ class Engine:
         forks.check()
         hooks = [] if hooks is None else hooks
         self.identity = identity or f"{os.uname().nodename}:{os.getpid()}"
-        self.body = records.dump(identity=self.identity)
-        """What a plain claim says."""
         self.runtime = runtime = Runtime(host or _this_process())
         self.is_patched = bool(host or hubs.patched_by())
         """Whether it was made for gevent or eventlet, or for a host to which they make no difference."""
@@ -50,11 +45,11 @@ class Engine:
         self.service = service = Service(backend, runtime, self.reporter, connect_timeout)
         self.watches: Watches = Watches(runtime, service, lambda: self.sessions.note_contention())
         self.sessions: Sessions = Sessions(runtime, service, self.reporter, guard, lambda: self.watches.in_use)
-        self.queues = LocalQueues(runtime, self.sessions)
+        self.waiting = Waiting(runtime, service, self.sessions, self.watches, self.identity)
+        self.acquire = self.waiting.acquire
+        self.body = self.waiting.body
         self.successor: Engine | None = None
         """What replaces it in a forked child, or once the program has patched itself."""
-        deadlocks = Deadlocks(runtime, service, self.sessions, self.watches, self.identity)
-        self._waiting = Waiting(runtime, service, self.sessions, self.watches, self.queues, deadlocks, self.body)
         self._afresh = partial(
             Engine, backend, identity=identity, connect_timeout=connect_timeout, hooks=hooks, guard=guard
         )
@@ -65,7 +60,7 @@ class Engine:
 
     def new_lease(self, name: str, key: str, *, scoped: bool = True) -> ManagedLease:
         """One that is yet to be acquired. The caller abandons it on any exception."""
-        return ManagedLease(self.runtime, self.reporter, self.queues.freed, name, key, scoped)
+        return ManagedLease(self.runtime, self.reporter, self.waiting.queues.freed, name, key, scoped)
 
     @contextlib.contextmanager
     def leasing(self, name: str, key: str, stop: Flag) -> Iterator[ManagedLease]:
@@ -78,14 +73,11 @@ class Engine:
             stop.unlisten(lease.ask_to_stop)
             lease.abandon()
 
-    def acquire(self, lease: ManagedLease, driver: Driver, options: Options) -> Coroutine[Any, Any, None]:
-        return Waiter(self._waiting, lease, driver, options).acquire()
-
     # The end
 
     def flush(self) -> None:
         """Release now what would have been released in the background, for a process that is about to end."""
-        self.queues.end_turns()
+        self.waiting.queues.end_turns()
         self.sessions.flush(self.runtime.now() + CLOSE_SECONDS)
 
     def close(self) -> None:

@@ -25,6 +25,8 @@ class Outages:
         """When the last request that was answered left."""
         self.failed_at = 0.0
         """When a request last failed, or 0 if one has been answered since."""
+        self.delayed_at = 0.0
+        """When the service last said that it may not grant a name yet."""
         self._now = now
         self._reporter = reporter
         self._failing_since = 0.0

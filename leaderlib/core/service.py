@@ -35,7 +35,7 @@ class Service:
         self._description = f"{type(backend).__name__} namespace={backend.namespace!r}"
         self._runtime = runtime
         self._now = runtime.now
-        self._durations = deque([0.0], maxlen=3)
+        self._durations = deque([0.0], maxlen=2)
         self._disconnected = False
 
     def __str__(self) -> str:
@@ -43,7 +43,7 @@ class Service:
 
     @property
     def round_trip(self) -> float:
-        """How long a request takes, with no queueing and no new connection."""
+        """How long a request takes: the shorter of the last two, since either may have had to connect."""
         return min(self._durations.copy())
 
     @property
@@ -127,6 +127,9 @@ class Service:
             deadline = max(until, sent + 0.001)
         try:
             result = request(*arguments, deadline)
+        except NotYet:
+            outages.delayed_at = self._now()
+            raise
         except ConfigError as error:
             if until < FOREVER or isinstance(error, Unavailable) or self.closing.is_set:
                 raise

@@ -217,5 +217,6 @@ async def _let_go(blocks: list[Block], driver: Driver) -> None:
 
 def _callers(uses: list[T], block_of: Callable[[T], Block]) -> T:
     """The use that this thread or task entered last. One that is left on another thread is the oldest."""
-    caller = block_of(uses[0]).lease.runtime.blocking.owner()
+    runtime = block_of(uses[0]).lease.runtime
+    caller = runtime.blocking.owner(runtime.host.current_thread())
     return next((use for use in uses[::-1] if block_of(use).lease.owner is caller), uses[0])

@@ -1,6 +1,7 @@
 import logging
 import signal
 import threading
+import time
 
 import pytest
 
@@ -133,3 +134,50 @@ def test_acquiring_again_after_being_asked_to_stop_yields_to_the_higher_priority
     preferred = in_thread(fake.connect().elector("job", priority=1).acquire)
     assert lease.wait_for_stop(10)
     assert (lease.valid, low.try_acquire(), preferred.result().valid) == (True, None, True)
+
+
+def test_a_predicate_that_hangs_holds_up_neither_stop_nor_a_timeout(fake):
+    calls, never = [], threading.Event()
+    elector = fake.connect(ttl=600).elector("job", healthy=lambda: calls.append(1) or never.wait())
+    try:
+        elector.start()
+        until(lambda: calls)
+        in_thread(elector.stop).result(20)
+        assert isinstance(in_thread(elector.acquire, 0.1).exception(20), leaderlib.Busy)
+        assert calls == [1]
+    finally:
+        never.set()
+
+
+def test_a_leader_whose_predicate_hangs_for_a_ttl_steps_down(fake):
+    hang, never = threading.Event(), threading.Event()
+    lease = fake.connect(ttl=3).elector("job", healthy=lambda: not hang.is_set() or never.wait()).acquire()
+    hang.set()
+    assert lease.wait_for_stop(20)
+    never.set()
+
+
+def test_acquire_under_start_gets_the_campaigns_lease_and_stop_ends_both(fake):
+    elector, elected = fake.connect().elector("job"), []
+    elector.start(elected.append)
+    lease = elector.acquire()
+    assert [lease] == until(lambda: elected)
+    elector.stop()
+    assert (lease.valid, fake.holder("job"), fake._store.claims) == (False, None, {})
+
+
+@pytest.mark.parametrize("started", [False, True])
+def test_stop_ends_an_acquire_that_is_waiting(fake, started):
+    coordinator = fake.connect()
+    elector, waiting = coordinator.elector("job"), threading.Event()
+    with fake.held("job"):
+        if started:
+            elector.start()
+        acquiring = in_thread(lambda: waiting.set() or elector.acquire())
+        waiting.wait()
+        until_queued(coordinator, "job")
+        time.sleep(0.2 * started)  # nothing shows that it is waiting for the campaign
+        elector.stop()
+        assert "stopped" in str(acquiring.exception(20))
+    until(lambda: not fake._store.claims)
+    assert elector.acquire().valid

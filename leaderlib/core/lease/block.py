@@ -58,13 +58,15 @@ class Block:
             self.lease.abandon()
             self._report_loss(interruption)
             raise
-        self._report_loss(error)
+        if self.lease.status.loss:
+            self._report_loss(error)
 
     def abandon(self) -> None:
         self._leave()
         self.lease.abandon()
 
     def _leave(self) -> None:
+        self.lease.left()
         self.is_open = False
         if _innermost.get() is self:  # else it is left out of order, or in another context, and is skipped there
             _innermost.set(self.outer)

@@ -25,15 +25,6 @@ class ManagedLease(Flag):
     session: Session
     claim: OwnClaim
     """With `session`, it is there from the first try to get the name."""
-    owner: Any = None
-    """The task, or else the thread, that asked for it."""
-    thread: object = None
-    """The thread that has to run for it to be released, if that is known."""
-    in_block = False
-    _has_claim = False
-    _pinned = False
-    _timer = 0
-    _on_lost: tuple[Callable[[], object], ...] = ()
 
     def __init__(
         self, runtime: Runtime, reporter: Reporter, on_freed: Callable[[Any], None], name: str, key: str, scoped: bool
@@ -47,21 +38,29 @@ class ManagedLease(Flag):
         """Whether it is for a block, so that we are told when its work has ended."""
         self.status = LeaseState()
         self.requested_at = runtime.now()
+        self.owner: Any = None
+        """The task, or else the thread, that asked for it."""
+        self.thread: object = None
+        """The thread that has to run for it to be released, if that is known."""
+        self.in_block = self._has_claim = self._pinned = False
+        self._timer = 0
+        self._on_lost: tuple[Callable[[], object], ...] = ()
         self._reporter = reporter
         self._on_freed = on_freed
 
     # The grant
 
     def requested_by(self, driver: Driver) -> None:
-        self.owner, self.thread = driver.owner(), self.runtime.host.current_thread()
+        self.thread = self.runtime.host.current_thread()
+        self.owner = driver.owner(self.thread)
 
-    def claim_in(self, session: Session, body: str, *, shared: bool) -> OwnClaim:
+    def claim_in(self, session: Session, body: str, shared: bool) -> OwnClaim:
         """The claim to send. One id serves every try in a session, so that one whose reply was lost is recognised."""
         if self._has_claim:
             if self.session is session and not self.claim.dropped_at:
                 return self.claim
             self.session.abandon(self.claim)
-        self.session, self.claim, self._has_claim = session, session.new_claim(self.key, body, shared=shared), True
+        self.session, self.claim, self._has_claim = session, session.new_claim(self.key, body, "", shared), True
         return self.claim
 
     def withdraw_unanswered(self) -> None:
@@ -80,6 +79,9 @@ class ManagedLease(Flag):
 
     def entered(self) -> None:
         self.in_block = True
+
+    def left(self) -> None:
+        self.thread, self.in_block = self.runtime.host.current_thread() if not self.status.released_at else None, False
 
     def limit(self, max_hold: float) -> None:
         """Have it lost that long from now."""
@@ -196,9 +198,10 @@ class ManagedLease(Flag):
     def _end(self, freeing_thread: object) -> bool:
         """Make the lease invalid. Says whether `_free` is now up to the caller."""
         runtime, status = self.runtime, self.status
-        self.loss()
-        if runtime.inherited:
-            return False
+        if not self.remaining():
+            self.loss()
+            if runtime.inherited:
+                return False
         with runtime.mutex:
             was_valid = status.state is HELD
             if not status.release(runtime.now()):

@@ -25,15 +25,17 @@ TRANSITIONS = {
 
 
 class LeaseState:
-    state = REQUESTED
-    granted_at = 0.0
-    expires_at = math.inf
-    """By `max_hold`. The session has a deadline of its own."""
-    released_at = 0.0
-    asked_to_stop = False
-    """No state of its own: it changes no validity, and a signal handler may set it at any moment."""
-    loss: str | None = None
-    """Why it was lost."""
+    __slots__ = ("asked_to_stop", "expires_at", "granted_at", "loss", "released_at", "state")
+
+    def __init__(self) -> None:
+        self.state = REQUESTED
+        self.granted_at = self.released_at = 0.0
+        self.expires_at = math.inf
+        """By `max_hold`. The session has a deadline of its own."""
+        self.asked_to_stop = False
+        """No state of its own: it changes no validity, and a signal handler may set it at any moment."""
+        self.loss: str | None = None
+        """Why it was lost."""
 
     def grant(self, now: float) -> bool:
         if changed := not self.asked_to_stop and self._on("grant"):
@@ -56,7 +58,9 @@ class LeaseState:
         return self._on("release")
 
     def remaining(self, session_left: float, now: float) -> float:
-        return max(min(session_left, self.expires_at - now), 0.0) if self.state is HELD else 0.0
+        if self.state is not HELD or now >= self.expires_at:
+            return 0.0
+        return session_left if now + session_left <= self.expires_at else self.expires_at - now
 
     def _on(self, event: str) -> bool:
         if following := TRANSITIONS[event].get(self.state):

@@ -86,12 +86,12 @@ class Driver(ABC):
     async def call_user(self, function: Callable[[*Args], T], *arguments: *Args) -> T:
         """Call the user's code, which may block for ever."""
 
-    def owner(self) -> Any:
+    def owner(self, thread: object) -> Any:
         """Whose steps these are: a task's if one is running here or waiting for this thread, or else the thread's."""
         asyncio = sys.modules.get("asyncio")
         if asyncio and (loop := asyncio._get_running_loop()) and (task := asyncio.current_task(loop)):
             return task
-        thread, (helper, task) = self._host.current_thread(), acting_for.get()
+        helper, task = acting_for.get()
         return task if helper is thread else thread
 
     async def sleep(self, seconds: float, *flags: Flag) -> bool:

@@ -90,7 +90,7 @@ class LoopDriver(Driver):
         return await _offload(self._requests, function, *arguments)
 
     async def call_user(self, function: Callable[[*Args], T], *arguments: *Args) -> T:
-        context, task = contextvars.copy_context(), self.owner()
+        context, task = contextvars.copy_context(), asyncio.current_task()
 
         def call() -> T:
             acting_for.set((self._host.current_thread(), task))

@@ -14,11 +14,15 @@ IN_FLIGHT_SECONDS = 1200.0
 class OwnClaim(Claim):
     """A claim of this process, and what it knows of its fate. Only the ledger writes these."""
 
-    unanswered = 0
-    """Requests to create it that may yet land."""
-    dropped_at = 0.0
-    gone = False
-    """A renewal found it missing after it was granted."""
+    __slots__ = ("dropped_at", "gone", "unanswered")
+
+    def __init__(self, session: str, key: str, id: str, data: str, shared: bool) -> None:
+        self.session, self.key, self.id, self.data, self.shared, self.token = session, key, id, data, shared, 0
+        self.unanswered = 0
+        """Requests to create it that may yet land."""
+        self.dropped_at = 0.0
+        self.gone = False
+        """A renewal found it missing after it was granted."""
 
 
 class Audit(NamedTuple):

@@ -59,10 +59,10 @@ class Session:
     def new_id(self) -> str:
         return f"{self._prefix}{next(self._numbers):x}"
 
-    def new_claim(self, key: str, body: str, id: str = "", *, shared: bool = False) -> OwnClaim:
+    def new_claim(self, key: str, body: str, id: str = "", shared: bool = False) -> OwnClaim:
         """A claim that is not sent yet. `body` is its JSON, less the id."""
         id = id or self.new_id()
-        return OwnClaim(self.id, key, id, f'{{"id":"{id}",{body[1:]}', shared=shared)
+        return OwnClaim(self.id, key, id, f'{{"id":"{id}",{body[1:]}', shared)
 
     def send(self, claim: OwnClaim, unless: str | None, deadline: float) -> Record | None:
         """One attempt, which returns and raises as `Backend.claim` does."""

@@ -1,5 +1,5 @@
 """Getting a name, and waiting for it in order of arrival."""
 
-from leaderlib.core.waiting.waiter import Options
+from leaderlib.core.waiting.claimant import Options
 
 __all__ = ["Options"]

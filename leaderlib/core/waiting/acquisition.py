@@ -53,8 +53,6 @@ class Position:
     """A ticket that serves many waiters is replaced now and then, or those behind it could take it for stalled."""
     contended = False
     """Whether another is known to have had the name."""
-    delayed_at = 0.0
-    """When the service last said that it may not grant the name yet."""
 
     @property
     def is_head(self) -> bool:
@@ -84,11 +82,12 @@ class Acquisition:
     _blocker = ""
     _preempted = ""
 
-    def __init__(self, deadline: float, priority: int | None, *, eager: bool) -> None:
+    def __init__(self, deadline: float, priority: int | None, *, eager: bool, expects_queue: bool) -> None:
         """A waiter is `eager` if its process has only just released the name."""
         self.deadline = deadline
         self._priority = priority
         self._eager = eager
+        self._expects_queue = expects_queue
 
     # Inside the process
 
@@ -97,7 +96,7 @@ class Acquisition:
         if position.ticket:
             self._advance(now)
         else:
-            self.state = State.TRYING
+            self.state = State.READING_QUEUE if self._expects_queue and now < self.deadline else State.TRYING
 
     def impatient(self) -> None:
         """Its time is up, or the first on its ticket has had no answer from the service."""
@@ -114,12 +113,9 @@ class Acquisition:
             self.position.reissue_at = min(self.position.reissue_at, now + tickets.GRACE / 2)
         self.state = State.GRANTED
 
-    def delayed(self, now: float) -> None:
-        if self.position:
-            self.position.delayed_at = now
-
     def refused(self, holder: Record | None, now: float) -> None:
-        self.holder, position, as_newcomer = holder, self.position, self.state is State.TRYING
+        self.holder, position, as_newcomer = holder, self.position, self.state is not State.CLAIMING
+        self._expects_queue = False
         if position:
             position.contended = True
         if now >= self.deadline:
@@ -142,7 +138,10 @@ class Acquisition:
         position = self._own_position()
         queue, owner = sorted(filter(tickets.is_ticket, ids)), tickets.owner_of(position.ticket)
         self._queue = [id for id in queue if tickets.owner_of(id) != owner]
-        if now < self.deadline and not (ticket_is_live and position.ticket in queue):
+        expected, self._expects_queue = self._expects_queue, False
+        if expected and not position.ticket and not self._queue:
+            self.state = State.TRYING
+        elif now < self.deadline and not (ticket_is_live and position.ticket in queue):
             # One that was passed over, or whose session has ended, goes back to where it was.
             last = 1 + max(map(tickets.number_of, self._queue), default=0)
             position.number, position.reserved = min(position.number or last, last), False
@@ -153,7 +152,7 @@ class Acquisition:
 
     def ticket_taken(self, ticket: str, now: float) -> None:
         position = self._own_position()
-        position.ticket, position.reissue_at = ticket, math.inf
+        position.ticket, position.reissue_at, position.contended = ticket, math.inf, True
         position.ahead = [id for id in self._queue if id < ticket]
         self._advance(now)
 

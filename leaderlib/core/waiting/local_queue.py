@@ -47,32 +47,55 @@ class LocalQueues:
 
     def __init__(self, runtime: Runtime, sessions: Sessions) -> None:
         self.holders: dict[str, ManagedLease] = {}
-        """By key, from the grant until the release has been answered."""
+        """By key, from the grant until the release has been answered. One that is alone is here from the start."""
         self._runtime = runtime
         self._mutex = runtime.mutex
         self._sessions = sessions
         self._tickets: dict[str, list[Ticket]] = {}
         self._ticket_of: dict[ManagedLease, Ticket] = {}
         self._last_freed = ("", 0.0)
+        self._queued_for = ""
+        """The name that was last won through its queue, unless it has been won without one since."""
 
     def has_just_freed(self, key: str, now: float) -> bool:
         last, when = self._last_freed
         return last == key and now < when + AT_ONCE
 
+    def expects_queue(self, key: str) -> bool:
+        """If so, trying as a newcomer would be futile, or would pass a head that has yet to reserve the name."""
+        return key == self._queued_for == self._last_freed[0] and self._runtime.now() < self._last_freed[1] + 1
+
+    def holder(self, key: str) -> ManagedLease | None:
+        return lease if (lease := self.holders.get(key)) and lease.status.granted_at else None
+
+    def enter_alone(self, lease: ManagedLease) -> bool:
+        """Whether nobody else here has or wants the name. Then it needs no ticket, unless another comes."""
+        if lease.key in self._tickets or (lease.key == self._queued_for and self.expects_queue(lease.key)):
+            return False
+        return self.holders.setdefault(lease.key, lease) is lease
+
     def enter(self, lease: ManagedLease, *, shareable: bool, eager: bool) -> Position | None:
         """Returns the ticket's position if the waiter is the first on it."""
         with self._mutex:
-            for ticket in self._tickets.get(lease.key, ()) if shareable else ():
-                if ticket.shareable and (
-                    not ticket.position.ticket or (eager and lease.requested_at < ticket.turn_ends)
-                ):
-                    self._ticket_of[lease] = ticket
-                    break
-            else:
-                ticket = self._ticket_of[lease] = Ticket(lease.key, shareable)
-                self._tickets.setdefault(lease.key, []).append(ticket)
-            ticket.waiters[lease] = None
-            return ticket.position if len(ticket.waiters) == 1 else None
+            if (alone := self.holders.get(lease.key)) and not alone.status.granted_at:
+                self._join(alone, shareable=True, eager=False)
+                del self.holders[lease.key]
+            ticket = self._join(lease, shareable=shareable, eager=eager)
+            return ticket.position if ticket.first() is lease else None
+
+    def _join(self, lease: ManagedLease, *, shareable: bool, eager: bool) -> Ticket:
+        def is_open(ticket: Ticket) -> bool:
+            return ticket.shareable and (
+                not ticket.position.ticket or (eager and lease.requested_at < ticket.turn_ends)
+            )
+
+        tickets = self._tickets.setdefault(lease.key, [])
+        ticket = self._ticket_of.get(lease) or next(filter(is_open, tickets if shareable else ()), None)
+        self._ticket_of[lease] = ticket = ticket or Ticket(lease.key, shareable)
+        ticket.waiters.setdefault(lease, None)
+        if ticket not in tickets:
+            tickets.append(ticket)
+        return ticket
 
     def ticket_of(self, lease: ManagedLease) -> Ticket:
         return self._ticket_of[lease]
@@ -105,11 +128,17 @@ class LocalQueues:
                     return True
             return False
 
+    def granted_alone(self, lease: ManagedLease) -> None:
+        if lease in self._ticket_of:
+            self.granted(lease, eager=False)
+
     def granted(self, lease: ManagedLease, *, eager: bool) -> None:
         with self._mutex:
             if not lease.status.released_at:
                 self.holders[lease.key] = lease
-            if eager and (ticket := self._ticket_of.get(lease)) and ticket.claim and not ticket.turn_ends:
+            ticket = self._ticket_of.get(lease)
+            self._queued_for = lease.key if ticket and ticket.claim else ""
+            if eager and ticket and ticket.claim and not ticket.turn_ends:
                 self._begin_turn(ticket)
             self._leave(lease)
 
@@ -120,8 +149,8 @@ class LocalQueues:
                 self._leave(lease)
             if self.holders.get(lease.key) is lease:
                 del self.holders[lease.key]
-                self._last_freed = lease.key, self._runtime.now()
             if lease.status.granted_at:
+                self._last_freed = lease.key, self._runtime.now()
                 for ticket in self._tickets.get(lease.key, ()):
                     if ticket.position.is_head:
                         ticket.wake_first()
