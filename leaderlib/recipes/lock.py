@@ -186,6 +186,8 @@ class LockAll:
 
     async def _exit(self, driver: Driver, blocks: list[Block], error: BaseException | None) -> None:
         self._forget(blocks)
+        for block in reversed(blocks):  # or the loss of one would cancel the release of another
+            block.leave()
         raised: Exception | None = None
         for block in reversed(blocks):
             try:

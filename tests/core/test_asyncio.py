@@ -188,3 +188,19 @@ def test_releases_in_an_outage_do_not_each_wait_for_it(service, connect):
 
     with service.proxied() as (url, proxy):
         assert asyncio.run(main()) == [None] * 400
+
+
+def test_a_loss_while_leaving_lock_all_is_lease_lost_and_no_cancellation(fake):
+    coordinator = fake.connect()
+
+    @coordinator.on_event
+    def lose_the_other(event):
+        if (event.kind, event.name) == ("released", "b"):
+            fake.lose("a")
+
+    async def main():
+        async with coordinator.lock_all(["a", "b"]):
+            pass
+
+    with pytest.raises(leaderlib.LeaseLost, match="'a'"):
+        asyncio.run(main())

@@ -52,7 +52,7 @@ class Block:
     async def exit(self, driver: Driver, error: BaseException | None) -> None:
         """Release the lease. If it was lost, raise LeaseLost, or note that on the body's own `error`."""
         try:
-            self._leave()
+            self.leave()
             await self.lease.release(driver)
         except BaseException as interruption:
             self.lease.abandon()
@@ -62,10 +62,11 @@ class Block:
             self._report_loss(error)
 
     def abandon(self) -> None:
-        self._leave()
+        self.leave()
         self.lease.abandon()
 
-    def _leave(self) -> None:
+    def leave(self) -> None:
+        """The body has ended, so a loss no longer cancels it. It may be called again."""
         self.lease.left()
         self.is_open = False
         if _innermost.get() is self:  # else it is left out of order, or in another context, and is skipped there
