@@ -1,0 +1,66 @@
+"""A crowd on one name. It must be served in order of arrival, and the name must not lie free meanwhile."""
+
+from tests.simulator.checks import order
+from tests.simulator.workloads.workload import Workload
+
+
+class Queueing(Workload):
+    calm_share = 0.4
+
+    def __init__(self, world):
+        super().__init__(world)
+        self.processes = self.random.randint(3, 4)
+        self.longest_hold = self.random.choice([0.005, 0.1, 1])
+        self.busy_for = 6 * self.longest_hold
+        self.uses = []
+        self.freed_at = 0.0
+        world.service.on_delete.append(self._deleted)
+
+    def start(self, process):
+        for _ in range(self.random.choice([1, 1, 2])):
+            process.spawn(self.hog if self.random.random() < 0.1 else self.behave)
+
+    async def behave(self, actor):
+        await actor.sleep(self.random.random() * self.longest_hold * 3)
+        rests = self.random.random() < 0.6
+        for _ in range(self.random.randint(2, 4)):
+            await actor.attempt(lambda _: self.lock(actor, self.random.random() * self.longest_hold))
+            if rests:
+                await actor.sleep(self.random.random() * self.longest_hold)
+
+    async def hog(self, actor):
+        """It re-acquires at once, for much longer than a turn."""
+        for _ in range(15):
+            await actor.attempt(lambda _: self.lock(actor, 0.005))
+
+    async def lock(self, actor, seconds):
+        scheduler = self.world.scheduler
+        arrived = scheduler.time
+        actor.say("arrives")
+        async with actor.using(actor.coordinator.lock("a")) as lease:
+            entered = scheduler.time
+            self.world.leases.add(actor, lease)
+            self._check_delay(actor, entered - max(arrived, self.freed_at, actor.process.host.frozen_until))
+            await actor.sleep(seconds)
+        self.uses.append(order.Use(actor, arrived, entered, scheduler.time))
+
+    def _deleted(self, key, _):
+        if key == "lock/a":
+            self.freed_at = self.world.scheduler.time
+
+    def _check_delay(self, actor, idle):
+        """A handover takes a few round trips. Each waiter that has died or frozen may add a look at the queue."""
+        world, faults = self.world, self.world.faults
+        if faults.disturb_messages or {"forgetting", "lost notifications", "cancellations"} & {*faults.kinds}:
+            return
+        if actor.process.connection.cut_until:
+            return
+        round_trip = max(process.connection.round_trip for process in world.processes + world.gone)
+        allowed = 0.1 + 12 * round_trip + faults.strikes * (1 + min(world.ttl / 2, 5) + 30 * round_trip)
+        world.require(
+            idle < allowed, "prompt handover", f"{actor.name} waited for {idle:.3f} s while the name was free"
+        )
+
+    def check_at_end(self):
+        if self.world.faults.is_calm:
+            order.check(self.world, self.uses)
