@@ -13,11 +13,12 @@ import queue
 import sys
 import threading
 from _queue import SimpleQueue
+from _thread import RLock
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from leaderlib import forks
 
@@ -38,7 +39,7 @@ _inherited: list[object] = []  # kept, since collecting a greenlet resumes it
 
 
 def patched_by(*, sockets: bool = True) -> str:
-    """The name of the library that has replaced the standard threads or else `sockets`, or "" if none has."""
+    """The library that has replaced the standard threads, or with `sockets` either those or the sockets. Else ""."""
     modules = sys.modules
     if "greenlet" in modules:
         for library, patcher, check, threads in _PATCHERS:
@@ -97,6 +98,7 @@ class Hub:
             self.semaphore = library.Semaphore
             self.selector = importlib.import_module("eventlet.green.selectors").DefaultSelector
             reader, writer = library.patcher.original("socket").socketpair()
+            reader.setblocking(False)
             writer.setblocking(False)
             self._alert = partial(writer.send, b".")
             self._spawn, self._scheduler = library.spawn_n, [hub.greenlet, library.spawn_n(self._listen, reader)]
@@ -129,7 +131,7 @@ class Hub:
             while os.getpid() == self.process:
                 self._start_jobs()
                 # A forked child shares the hub's epoll set, and may remove us from it. The timeout puts us back.
-                with suppress(TimeoutError):
+                with suppress(TimeoutError, BlockingIOError):
                     self._library.hubs.trampoline(reader, read=True, timeout=1, timeout_exc=TimeoutError)
                     if os.getpid() == self.process:
                         reader.recv(4096)
@@ -190,6 +192,7 @@ def _start() -> Hub:
         while True:
             hub.semaphore(0).acquire(timeout=A_DAY)
 
+    _make_shared_locks_native()
     start_native_thread(serve)
     if isinstance(hub := started.get(), Exception):
         raise RuntimeError(f"no thread could be started: {hub}") from hub
@@ -197,7 +200,15 @@ def _start() -> Hub:
     return hub
 
 
+def _make_shared_locks_native() -> None:
+    """Every thread takes these two, and eventlet's locks hang when two OS threads contend for one."""
+    if patched_by(sockets=False) == "eventlet" and not _started:
+        vars(threading)["_active_limbo_lock"], vars(logging)["_lock"] = RLock(), RLock()
+
+
 def _forked() -> None:
+    if _started and patched_by(sockets=False) == "eventlet":  # which keeps `threading` from doing this itself
+        vars(threading)["_active_limbo_lock"] = RLock()
     _inherited.append((*_named.values(), *_started))
     for collection in _named, _started, _spare:
         collection.clear()
@@ -237,6 +248,11 @@ class Queue:
                 with suppress(ValueError):
                     self._waiters.remove(wake)
             hub.stop_if_forked()
+
+
+def new_queue() -> SimpleQueue[Any]:
+    """For one reply from another thread, which may be native while the sockets are green."""
+    return cast("SimpleQueue[Any]", Queue()) if patched_by() else SimpleQueue()
 
 
 def call(spawn: Callable[[Job], None], function: Callable[[], T]) -> T:

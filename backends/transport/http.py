@@ -8,10 +8,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import socket
 import ssl
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from leaderlib import hubs
 from leaderlib.clock import now, time_left
 from leaderlib.contract import Refused
 from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
@@ -85,7 +87,8 @@ class HttpClient:
 
         While all watches are `frugal`, no other connection is kept open for calls that are few and far between.
         """
-        connection = (self._pooled() if pooled else None) or self._rotation.connect(self._dial, deadline)
+        may_share = hubs.threads_are_green() or hubs.patched_by() != "gevent"  # its sockets belong to one OS thread
+        connection = (self._pooled() if pooled and may_share else None) or self._rotation.connect(self._dial, deadline)
         self._streaming.add(connection)
         if frugal:
             self._frugal.add(connection)
@@ -97,6 +100,7 @@ class HttpClient:
         finally:
             self._streaming.discard(connection)
             self._frugal.discard(connection)
+            connection.reusable &= may_share
             self._put_back(connection)
 
     def leave(self, reply: Reply) -> None:
@@ -168,6 +172,11 @@ class HttpClient:
             self._close(connection)
 
     def _dial(self, endpoint: Endpoint, deadline: float) -> Connection:
+        if hubs.threads_are_green() and socket.socket.__module__ == "socket":
+            raise ConfigError(
+                f"{hubs.patched_by()} has patched threads but not sockets, so a watch on {self.name} would stop every "
+                "renewal: patch sockets too"
+            )
         connection = Connection(endpoint)
         self._all.add(connection)
         try:

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from leaderlib import hubs
 from leaderlib.clock import now
 from leaderlib.url import Endpoint
 
@@ -63,7 +64,7 @@ def resolve(endpoint: Endpoint, deadline: float) -> Sequence[tuple[Any, ...]]:
     host = endpoint.host.encode()  # text would load the IDNA codec
     with contextlib.suppress(socket.gaierror):
         return socket.getaddrinfo(host, endpoint.port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
-    answers: queue.SimpleQueue[Sequence[tuple[Any, ...]] | OSError] = queue.SimpleQueue()
+    answers: queue.SimpleQueue[Sequence[tuple[Any, ...]] | OSError] = hubs.new_queue()
 
     def look_up() -> None:
         try:

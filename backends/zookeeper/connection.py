@@ -17,6 +17,7 @@ from typing import Any
 
 from kazoo.protocol import serialization as wire
 
+from leaderlib import hubs
 from leaderlib.clock import now
 from leaderlib.contract import SessionGone
 from leaderlib.url import Endpoint
@@ -89,7 +90,7 @@ class Connection:
 
     def call(self, deadline: float, *requests: Any) -> list[Any]:
         """Send the requests together. Each result is kazoo's value for the reply, or its error, not raised."""
-        replies: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        replies: queue.SimpleQueue[bytes | None] = hubs.new_queue()
         bodies = [(request.type, request.serialize()) for request in requests]
         with self._sending:
             packet = bytearray()

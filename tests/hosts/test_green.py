@@ -19,11 +19,13 @@ from tests.waiting import until
 
 LIBRARIES = {
     "gevent": """
-from gevent import Timeout, monkey, sleep, spawn
+from gevent import Timeout, get_hub, monkey, sleep, spawn
+in_native_thread = lambda function: get_hub().threadpool.apply(function)
 patch, result = monkey.patch_all, lambda greenlet: greenlet.get()
 """,
     "eventlet": """
 from eventlet import Timeout, monkey_patch as patch, sleep, spawn
+from eventlet.tpool import execute as in_native_thread
 result = lambda greenlet: greenlet.wait()
 """,
 }
@@ -141,7 +143,7 @@ patch()
     succeeds(start(library, CONTEND, order, url=service.url, ttl=10))
 
 
-@pytest.mark.on("redis", "etcd", "sqlite")
+@pytest.mark.on("consul", "zookeeper")
 def test_it_works_where_threads_are_left_unpatched(service, start):
     order = "patch(thread=False); import leaderlib; coordinator = connect()"
     programs = [
@@ -217,8 +219,7 @@ def test_a_greenlet_that_asks_for_its_own_lock_gets_deadlock_and_another_waits(l
 @pytest.mark.on("redis")
 def test_a_timeout_or_a_kill_at_any_point_leaves_nothing_held(library, service, start):
     code = """
-    import greenlet
-    rival, seen = connect(), set()
+    rival = connect()
 
     def work(coordinator):
         with coordinator.lock("job"), coordinator.lock_all(["a", "b"]):
@@ -372,6 +373,54 @@ def test_a_signal_handler_can_stop_an_elector(library, start):
         pass
     """
     succeeds(start(library, code, ttl=600))
+
+
+@both
+def test_threads_can_be_started_on_both_os_threads_at_once(library, start):
+    code = """
+    import logging
+    from leaderlib import hubs
+    sys.setswitchinterval(1e-5)
+
+    def start_threads():
+        for _ in range(2000):
+            (thread := threading.Thread(target=logging.getLogger, args=["any"])).start()
+            thread.join()
+
+    in_background = spawn(hubs.call, hubs.own().spawn, start_threads)
+    start_threads()
+    result(in_background)
+    """
+    succeeds(start(library, code))
+
+
+@both
+def test_a_lock_works_on_a_native_thread_and_in_asyncio(library, start):
+    code = """
+    import asyncio
+
+    def on_thread():
+        with coordinator.lock("job"):
+            pass
+
+    async def in_task():
+        async with coordinator.lock("job"):
+            await asyncio.sleep(0.01)
+
+    async def main():
+        await asyncio.gather(in_task(), in_task())
+
+    in_native_thread(on_thread)
+    asyncio.run(main())
+    """
+    succeeds(start(library, code))
+
+
+def test_green_threads_without_green_sockets_are_refused_where_a_watch_would_block(start):
+    url, order = f"etcd://127.0.0.1:{free_port()}", "patch(socket=False); import leaderlib; coordinator = connect()"
+    program = start("gevent", "coordinator.elector('job').leader()", order, url=url)
+    assert program.wait() == 1
+    assert "patch sockets too" in program.errors
 
 
 def test_a_program_without_green_threads_imports_neither_library(children):
