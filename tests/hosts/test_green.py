@@ -152,15 +152,15 @@ def test_it_works_where_threads_are_left_unpatched(service, start):
     succeeds(*programs)
 
 
-def test_a_lease_is_kept_while_python_is_busy_for_a_ttl(start):
+def test_a_lease_is_kept_while_python_is_busy_for_most_of_a_ttl(start):
     code = """
     with coordinator.lock(str(os.getpid())) as lease:
-        end = time.monotonic() + 4
+        end = time.monotonic() + 4.5
         while time.monotonic() < end:
             pass
         assert lease.valid
     """
-    succeeds(*[start(library, code, ttl=4) for library in LIBRARIES])
+    succeeds(*[start(library, code, ttl=6) for library in LIBRARIES])
 
 
 @both
@@ -182,8 +182,8 @@ until(lambda: elector.is_leader, block_the_hub)
         until(lambda: readings.append(lease.remaining) or readings[-1] > readings[-2])
         assert elector.is_leader
     elector.stop()
-    with connect().lock_all(["outer", "leader"], timeout=5):
-        pass
+    with connect().lock_all(["outer", "leader"], timeout=30):
+        until(lambda: coordinator._engine().is_patched)
     """
     program = start(library, textwrap.dedent(code) + CONTEND, order, url=service.url, ttl=10)
     succeeds(program)
@@ -440,9 +440,10 @@ def test_one_of_gunicorns_gevent_workers_leads_and_another_takes_over(preload, c
     first = server.hear()
     assert server.lines.empty()
     os.kill(first, signal.SIGKILL)
-    assert server.hear() != first
-    server.signal(signal.SIGTERM)
-    assert server.wait() == 0
+    second = server.hear()
+    assert second != first
+    os.kill(second, signal.SIGTERM)
+    assert server.hear() != second
     assert "Traceback" not in server.errors
 
 

@@ -1,81 +1,29 @@
-"""Passing work between OS threads under gevent or eventlet, where each has a *hub* that schedules its greenlets.
-
-A patched socket or lock works only in the hub that made it. Neither library is imported unless the program has
-patched itself with it.
-"""
+"""Handing a job to the hub of another OS thread: the application's, or one that we start."""
 
 from __future__ import annotations
 
 import importlib
 import logging
 import os
-import queue
 import sys
 import threading
 from _queue import SimpleQueue
 from _thread import RLock
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial
-from typing import Any, TypeVar, cast
+from functools import partial
+from typing import Any
 
 from leaderlib import forks
-
-T = TypeVar("T")
-Job = Callable[[], object]
+from leaderlib.hubs.patching import Job, patched_by, start_native_thread
 
 A_DAY = 86_400
 """A wait with no timeout has this one, since gevent takes a hub with no timer for a deadlock."""
-_PATCHERS = (
-    ("gevent", "gevent.monkey", "is_module_patched", "threading"),
-    ("eventlet", "eventlet.patcher", "is_monkey_patched", "thread"),
-)
 
 _named: dict[str, Hub] = {}
 _started: list[Hub] = []
 _spare: list[Hub] = []
 _inherited: list[object] = []  # kept, since collecting a greenlet resumes it
-
-
-def patched_by(*, sockets: bool = True) -> str:
-    """The library that has replaced the standard threads, or with `sockets` either those or the sockets. Else ""."""
-    modules = sys.modules
-    if "greenlet" in modules:
-        for library, patcher, check, threads in _PATCHERS:
-            is_patched = getattr(modules.get(patcher), check, None)
-            if is_patched and (is_patched(threads) or (sockets and is_patched("socket"))):
-                return library
-    return ""
-
-
-def threads_are_green() -> bool:
-    return bool(patched_by(sockets=False))
-
-
-def start_native_thread(target: Job, name: str = "") -> None:
-    """An OS thread that does not keep the program from ending, whether the patch came earlier, or comes later."""
-
-    def serve() -> None:
-        target()
-        if threads_are_green():  # `threading` has lost track of this thread, and would print a KeyError at its end
-            SimpleQueue().get()
-
-    if not (library := sys.modules.get(patched_by())):
-        threading.Thread(target=serve, name=name, daemon=True).start()
-    elif library.__name__ == "gevent":
-        library.monkey.get_original("_thread", "start_new_thread")(target, ())
-    else:
-        library.patcher.original("_thread").start_new_thread(target, ())
-
-
-@cache
-def warn_of_late_patch() -> None:
-    logging.getLogger("leaderlib").warning(
-        "%s patched this program while a lease or a campaign was in use, so until those have ended, a wait in that "
-        "coordinator blocks every greenlet: patch before taking a lease",
-        patched_by(),
-    )
 
 
 class Hub:
@@ -215,62 +163,3 @@ def _forked() -> None:
 
 
 forks.on_fork(_forked)
-
-
-class Queue:
-    """Like `SimpleQueue`, between the greenlets of any threads. `get` blocks only the greenlet that calls it."""
-
-    def __init__(self) -> None:
-        self._items: deque[Any] = deque()
-        self._waiters: deque[Job] = deque()
-
-    def empty(self) -> bool:
-        return not self._items
-
-    def put(self, item: object) -> None:
-        self._items.append(item)
-        with suppress(IndexError):
-            self._waiters.pop()()
-
-    def get(self, timeout: float) -> Any:
-        hub = current()
-        woken, in_time = hub.semaphore(0), True
-        wake = partial(hub.spawn, woken.release)
-        while True:
-            try:
-                self._waiters.append(wake)  # before looking, so that no item falls in a gap
-                with suppress(IndexError):
-                    return self._items.popleft()
-                if not in_time:
-                    raise queue.Empty
-                in_time = woken.acquire(timeout=timeout)
-            finally:
-                with suppress(ValueError):
-                    self._waiters.remove(wake)
-            hub.stop_if_forked()
-
-
-def new_queue() -> SimpleQueue[Any]:
-    """For one reply from another thread, which may be native while the sockets are green."""
-    return cast("SimpleQueue[Any]", Queue()) if patched_by() else SimpleQueue()
-
-
-def call(spawn: Callable[[Job], None], function: Callable[[], T]) -> T:
-    """Wait for `function`, which `spawn` runs elsewhere. It runs to its end even if this greenlet is killed."""
-    outcomes = Queue()
-
-    def job() -> None:
-        try:
-            outcomes.put((function(), None))
-        except BaseException as error:
-            outcomes.put((None, error))
-
-    spawn(job)
-    while True:
-        with suppress(queue.Empty):
-            result: T
-            result, error = outcomes.get(A_DAY)
-            break
-    if error:
-        raise error
-    return result
