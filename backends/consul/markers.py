@@ -7,12 +7,13 @@ that no session owns and that a release deletes. Whoever finds a marker with no 
 
 from __future__ import annotations
 
-import json
+import contextlib
 import math
 import uuid
 from collections.abc import Sequence
 from typing import Any
 
+from leaderlib import records
 from leaderlib.clock import now
 
 from ..transport.observations import Observations
@@ -95,8 +96,8 @@ def _is_marker(path: str) -> bool:
 
 def _owner(marker: Any) -> tuple[str, float]:
     """A marker's session and TTL. One that cannot be read is waited out for the longest that there is."""
-    try:
-        fields = json.loads(decode(marker))
-        return str(uuid.UUID(str(fields["session"]))), float(fields["ttl"])
-    except (ValueError, LookupError, TypeError):
-        return "", LONGEST_LOCK_DELAY
+    with contextlib.suppress(records.Unreadable, ValueError):
+        fields = records.read(decode(marker), session=str, ttl=(int, float))
+        if 0 < fields["ttl"] <= LONGEST_LOCK_DELAY:
+            return str(uuid.UUID(fields["session"])), float(fields["ttl"])
+    return "", LONGEST_LOCK_DELAY

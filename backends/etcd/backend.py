@@ -137,7 +137,7 @@ class EtcdBackend(Backend):
         if not (entries := entries_of(outcome)):
             return None
         if entries[0]["key"] != key:
-            self._markers.wait_out(entries[0], self.ttl, deadline)
+            self._markers.wait_out(entries[0], deadline)
             return None
         # A claim that landed late, on an earlier lease, may have been missed by the renewal that moved the others.
         self._move(entries[:1], [claim], self._leases.current(claim.session), deadline)

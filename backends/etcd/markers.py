@@ -6,9 +6,9 @@ second lease, which keeps a *marker* beside each of its leases' claims. A name i
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
+from leaderlib import records
 from leaderlib.contract import Claim, NotYet
 
 from ..transport.observations import Observations
@@ -31,10 +31,11 @@ class Markers:
         """The operation that writes the claim's marker."""
         return PUT % (self.key(claim), encode(_MARKER % (claim.id, ttl)), lease.ids[0])
 
-    def wait_out(self, marker: Any, usual_ttl: float, deadline: float) -> None:
+    def wait_out(self, marker: Any, deadline: float) -> None:
         """For a marker without its claim. Raises NotYet until it goes, or a live session has kept it for its TTL."""
-        ttl = re.search(r'"ttl":(\d+)', decode(marker.get("value", "")))
         key, revision = marker["key"], int(marker["mod_revision"])
-        if self._observations.lapses_in(key, int(ttl[1]) if ttl else usual_ttl, revision) > 0:
+        if (ttl := records.parse(decode(marker.get("value", "")), ttl=int).get("ttl", 0)) <= 0:
+            raise NotYet(f"{decode(key)} cannot be read: upgrade leaderlib, or delete it if nobody holds the name", 1)
+        if self._observations.lapses_in(key, ttl, revision) > 0:
             raise NotYet("the last holder's etcd lease ended without a release, so its TTL must pass", 0.1)
         self._api.transact([(UNCHANGED % (key, revision), DELETE % key)], deadline)

@@ -82,7 +82,7 @@ class KubernetesBackend(Backend):
         if lease.record and (left := self._lapses_in(lease)) > 0:
             if record := self._alive(lease, deadline):
                 return record
-            reason = f"the Lease {name} looks abandoned, but must be seen unchanged for {lease.duration} s"
+            reason = f"the Lease {name} looks abandoned, but must be seen unchanged for {lease.duration:g} s"
             raise NotYet(reason, min(left, 0.5))
         granted = None if blocked else self._write(self._granting(claim, lease), deadline)
         return self._checked(granted, deadline) if granted else None

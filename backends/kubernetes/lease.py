@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import math
 from typing import Any, NamedTuple, Self
 
 from leaderlib.contract import Claim, Record, claim_id
@@ -30,15 +32,19 @@ class Lease(NamedTuple):
         return dict(self.raw["metadata"].get("annotations", {}))
 
     @property
-    def duration(self) -> int:
-        return int(self.raw["spec"].get("leaseDurationSeconds", 0))
+    def duration(self) -> float:
+        """A holder that gives none never lapses."""
+        return float(self.raw["spec"].get("leaseDurationSeconds") or (math.inf if self.record else 0))
 
     @property
     def record(self) -> Record | None:
+        """A Lease that names a holder is held, even if its annotations are not ours."""
+        notes, identity = self.notes, self.raw["spec"].get("holderIdentity")
+        if not (data := notes.get(CLAIM) or (identity and json.dumps({"identity": identity}))):
+            return None
         # The version of a write is not known beforehand, so the write after the grant notes it down.
-        notes = self.notes
-        data = notes.get(CLAIM)
-        return Record(claim_id(data), int(notes.get(TOKEN, self.version)), data) if data else None
+        token = notes.get(TOKEN, "")
+        return Record(claim_id(data), int(token) if token.isdecimal() else self.version, data)
 
     def holds(self, claim: Claim) -> bool:
         return claim_id(self.notes.get(CLAIM, "")) == claim.id

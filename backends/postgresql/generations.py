@@ -16,6 +16,7 @@ from typing import NamedTuple, Self
 
 from psycopg import errors
 
+from leaderlib import records
 from leaderlib.contract import Silence
 from leaderlib.errors import ConfigError, LeaderlibError
 
@@ -148,11 +149,17 @@ class Generation(NamedTuple):
 
     @classmethod
     def parse(cls, record: str) -> Self:
-        fields = json.loads(record)
-        if fields.get("v") != 1:
-            raise ConfigError("a later release of leaderlib has changed these PostgreSQL tables: upgrade this one")
-        fields["silence"] = Silence(*fields["silence"])
-        return cls(*(fields[name] for name in cls._fields))
+        texts = dict.fromkeys(("id", "state", "history", "tables", "file", "cause"), str)
+        numbers = dict.fromkeys(("guard", "wait", "age"), (int, float))
+        try:
+            fields = records.read(record, **texts, **numbers, offset=int, silence=[(int, float)])
+        except records.Unreadable as error:
+            raise ConfigError(
+                f"the row 'generation' of leaderlib_values cannot be read ({error}): upgrade leaderlib, or if the row "
+                "is damaged, stop every holder and delete it"
+            ) from None
+        fields["silence"] = Silence(*fields["silence"][:2])
+        return cls(**fields)
 
     @property
     def era(self) -> str:

@@ -40,6 +40,7 @@ _CURES = {
     r"^DENIED": "give the server a password, or connect through its loopback address",
     r"DB index|SELECT is not allowed": "name a database that the server has",
     r"^WRONGTYPE": "something else writes keys under this namespace: choose another",
+    r"^FORMAT": "upgrade it, or choose another namespace",
     r"No such master": "end the URL with the name that the Sentinels monitor",
     r"cluster support disabled": "use redis:// for a server that is not part of a Cluster",
     r"unknown (sub)?command": "check that the URL's scheme suits this server, and that no command is renamed",

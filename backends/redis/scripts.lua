@@ -88,6 +88,7 @@ local function standing(address, value, entry)
     return record, overdue and OVERDUE or left, session, state
   end
   if value then return value, call('PTTL', prefix .. address) end
+  if entry and not parse_entry(entry) then return entry, -1 end -- what cannot be read may be a holder
 end
 
 -- `ttls` lists the silences after which a session may end, each with a stamp that no such session is below.

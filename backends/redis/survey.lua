@@ -24,7 +24,11 @@ local function intact_for()
 end
 
 local highest, counter = tonumber(ARGV[3]), tonumber(call('GET', prefix .. 'token') or 0)
-local generation, recorded = unpack(call('HMGET', register, 'generation', 'history'))
+-- A release that changes the register's layout says so in `v`, which is absent until then.
+local generation, recorded, version = unpack(call('HMGET', register, 'generation', 'history', 'v'))
+if version or (not generation and #call('HGETALL', register) > 0) then
+  return redis.error_reply('FORMAT the register is in a format that this release of leaderlib cannot read')
+end
 if not generation then
   local age = highest == 0 and intact_for() or 0 -- a caller that has been here before knows that this is a loss
   call('HSET', register, 'generation', ARGV[1], 'history', history, 'age', digits(age))

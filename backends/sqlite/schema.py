@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 import re
 import sqlite3
+from contextlib import closing
 
 from leaderlib.clock import now
+from leaderlib.errors import ConfigError
 
 from .host import boot_id, clock_shift
 from .markers import markers_of
@@ -64,8 +66,9 @@ RAISE_TOKENS = """UPDATE sqlite_sequence
     WHERE name = 'leaderlib_claims'"""
 
 # `expires` is on the clock of the session's process, whose shift follows the @ in its id. A session of 0.1.0 has no
-# shift on record: it is on our clock or on the machine's, whichever keeps it alive.
+# shift on record: it is on our clock or on the machine's, whichever keeps it alive. If it is no number, it never comes.
 SECONDS_LEFT = """(session.expires - :now + CASE
+    WHEN typeof(session.expires) != 'real' THEN 1e12
     WHEN instr(session.id, '@') THEN :shift - substr(session.id, instr(session.id, '@') + 1)
     WHEN :shift > 0 AND session.expires - :now + :shift <= session.ttl + 1 THEN :shift
     ELSE 0 END)"""
@@ -118,7 +121,21 @@ def _has_unmarked_history(database: sqlite3.Connection) -> bool:
     return not existed and bool(database.execute("SELECT 1 FROM leaderlib_values LIMIT 1").fetchall())
 
 
+def _check_layout(database: sqlite3.Connection, path: str) -> None:
+    """Tables with other columns are not ours to mend."""
+    with closing(sqlite3.connect(":memory:")) as model:
+        model.executescript(";".join(_OBJECTS))
+        for name in sorted(_NAMES):
+            found, ours = ({row[1] for row in each.execute(f"PRAGMA table_info({name})")} for each in (database, model))
+            if found and found != ours:
+                raise ConfigError(
+                    f"the table {name} in {path} has columns that this release does not know: upgrade leaderlib, "
+                    "or use another file"
+                )
+
+
 def _rebuild(database: sqlite3.Connection, path: str, inode: int) -> None:
+    _check_layout(database, path)
     if not _counts_tokens(database):
         database.execute("DROP TABLE IF EXISTS leaderlib_claims")
     for statement in _OBJECTS:

@@ -11,7 +11,7 @@ from pathlib import Path
 from leaderlib.errors import ConfigError
 from leaderlib.mounts import mount_of
 
-from .tokens import check_token, stale
+from .tokens import check_token, stale, unreadable
 
 
 class FileFence:
@@ -79,7 +79,9 @@ class FileFence:
 
     def _entries(self, token: int) -> dict[str, int]:
         """The token of each mark and draft. Raises StaleToken if a mark is above `token`."""
-        names = (name for name in os.listdir(self._folder) if re.fullmatch(r"[0-9]+(\.\w+)?", name))
+        names = [name for name in os.listdir(self._folder) if name[0] not in ".@"]  # those are the file system's own
+        if unknown := [name for name in names if not re.fullmatch(r"[0-9]+(\.\w+)?", name)]:
+            raise unreadable(str(self.path), f"{self._folder.name}/{unknown[0]}")
         entries = {name: int(name.partition(".")[0]) for name in names}
         highest = max((number for name, number in entries.items() if name.isdigit()), default=0)
         if highest > token:

@@ -6,13 +6,14 @@ from typing import Any
 
 from leaderlib.errors import ConfigError
 
-from .tokens import check_resource, check_token, stale
+from .tokens import check_resource, check_token, stale, unreadable
 
-_STALE, _PASSED, _EVICTS, _UNKNOWN = range(4)
+_STALE, _PASSED, _EVICTS, _UNKNOWN, _UNREADABLE = range(5)
 
 # Lua's numbers are doubles, which confuse tokens above 2**53. So compare the digits.
 _SCRIPT = f"""
     local highest, token, trusted = redis.call('GET', KEYS[1]), ARGV[1], ARGV[2] == '1'
+    if highest and not highest:find('^%d+$') then return {{{_UNREADABLE}, highest}} end
     if highest and (#highest > #token or (#highest == #token and highest > token)) then return {{{_STALE}, highest}} end
     if not highest and not trusted then  -- a first use, unless the fence was evicted
         local info = redis.pcall('INFO', 'memory')
@@ -51,6 +52,8 @@ class RedisFence:
         verdict, reply = self._script(keys=[key], args=[str(token), int(self._never_evicted), *command])
         if verdict == _STALE:
             raise stale(self.resource, token, int(reply))
+        if verdict == _UNREADABLE:
+            raise unreadable(self.resource, reply)
         if verdict == _EVICTS:
             raise ConfigError(
                 f"Redis has no fence for {self.resource!r}, and its allkeys-* policy may have evicted one: "

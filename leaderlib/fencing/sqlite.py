@@ -7,6 +7,7 @@ table, and all of them count. `temp` has none, since nobody else can see it.
 from __future__ import annotations
 
 from .table import COLUMNS, EXISTED, TABLE, Run, dropped, upsert
+from .tokens import unreadable
 
 _INTACT = "leaderlib_fences_intact"  # a trigger, which goes when its table does
 _MARKS = EXISTED, _INTACT
@@ -27,7 +28,10 @@ def raise_fence(run: Run, resource: str, token: int) -> int:
                 raise
         else:
             _check_not_dropped(run, schema)
-            highest = max(highest, run(f"SELECT token FROM {schema}.{TABLE} WHERE resource = %s", (resource,))[0][0])
+            ((found,),) = run(f"SELECT token FROM {schema}.{TABLE} WHERE resource = %s", (resource,))
+            if not isinstance(found, int):  # SQLite lets any column hold text, which the upsert ranks above a number
+                raise unreadable(resource, found)
+            highest = max(highest, found)
     return highest
 
 

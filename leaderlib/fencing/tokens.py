@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from leaderlib.errors import StaleToken
+from leaderlib.errors import ConfigError, StaleToken
 
 
 def check_resource(resource: str) -> None:
@@ -17,6 +17,13 @@ def check_token(token: int) -> None:
         raise TypeError(f"a token is an int, such as lease.token, not {type(token).__name__}")
     if not 0 < token < 2**63:
         raise ValueError(f"a token is between 1 and 2**63 - 1, not {token}")
+
+
+def unreadable(resource: str, found: object) -> ConfigError:
+    return ConfigError(
+        f"the fence of {resource!r} cannot be read, since it has {found!r:.100} in place of a token: upgrade "
+        "leaderlib, or if no later release wrote that, stop every holder and reset the fence"
+    )
 
 
 def stale(resource: str, token: int, highest: int) -> StaleToken:
