@@ -26,6 +26,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--service", action="append", choices=SERVICES, help="start only this service; may be repeated")
     parser.addoption("--url", action="append", help="use a running service instead; may be repeated")
+    parser.addoption("--quick", action="store_true", help="only the core, SQLite and a tenth of the simulator")
 
 
 def pytest_configure(config):
@@ -42,6 +43,21 @@ def pytest_configure(config):
     # Each port that was ever reserved keeps a descriptor, so the usual 1,024 are enough only in some orders.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("quick") and collection_path.parent == Path(__file__).parent:
+        return collection_path.name not in {"conformance", "core", "simulator"} or None
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_quick(item):
+        service = item.callspec.params.get("service") if hasattr(item, "callspec") else None
+        return service in {None, "sqlite"} and not item.get_closest_marker("slow")
+
+    if config.getoption("quick"):
+        items[:] = filter(is_quick, items)
 
 
 def pytest_collection_finish():

@@ -7,6 +7,7 @@ from tests.simulator.guards import GUARDS
 from tests.simulator.workloads import workload_of
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guard", GUARDS.values(), ids=GUARDS)
 def test_a_broken_guard_is_caught(guard):
     seeds = (seed for seed in batch.IN_CI if workload_of(seed).__name__ == guard.workload)

@@ -20,8 +20,9 @@ def python(*arguments, **variables):
 
 
 @pytest.fixture(scope="module")
-def outcomes():
-    return list(batch.run_in_processes(batch.IN_CI, jobs=2))
+def outcomes(request):
+    seeds = batch.IN_CI[:200] if request.config.getoption("quick") else batch.IN_CI
+    return list(batch.run_in_processes(seeds, jobs=2))
 
 
 def test_two_thousand_histories_have_no_violation(outcomes):
@@ -31,10 +32,12 @@ def test_two_thousand_histories_have_no_violation(outcomes):
     assert not seeds
 
 
+@pytest.mark.slow
 def test_they_reach_every_state_of_both_state_machines(outcomes):
     assert not coverage.unreached_states({each for outcome in outcomes for each in outcome.transitions})
 
 
+@pytest.mark.slow
 def test_a_history_is_the_same_in_any_process_whatever_ran_before_it():
     seeds = list(range(60))
     code = "from tests.simulator import history\nfor seed in {}: print(history.run(seed).report(), end='\\0')"
