@@ -60,7 +60,7 @@ class Deadlocks:
         self._summary: OwnClaim | None = None
         self._changed = runtime.blocking.wakeup()
         self._look_at = 0.0
-        self._ticking = False
+        self._ticking = self._watching = False
 
     def add(self, wait: Wait) -> None:
         with self._runtime.mutex:
@@ -76,7 +76,7 @@ class Deadlocks:
 
     def _tick_later(self) -> None:
         with self._runtime.mutex:
-            if ticking := bool(self._waits or self._summary) and not self._service.closing.is_set:
+            if ticking := bool(self._waits or self._watching) and not self._service.closing.is_set:
                 self._runtime.timers.call_at(self._runtime.now() + FIRST_CHECK / 2, self._tick)
             self._ticking = ticking
 
@@ -89,13 +89,14 @@ class Deadlocks:
         if not waits:
             self._watches.remove(KEY, self._changed)
             self._sessions.abandon(self._summary)
-            self._summary = None
+            self._summary, self._watching = None, False
         self._tick_later()
 
     def _check(self, waits: list[Wait]) -> None:
         try:
             self._look_at = self._runtime.now() + self._watches.reread_interval()
-            if not self._summary:
+            if not self._watching:
+                self._watching = True
                 self._watches.add(KEY, self._changed)
             self._summarise(waits)
             if described := self._describe(waits):
