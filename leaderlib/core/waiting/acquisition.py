@@ -71,9 +71,12 @@ class Acquisition:
     """When to look again, whether or not there is a hint."""
     watches_name = False
     """The second in a quiet queue does, to be there if the head misses the release."""
+    watches_tickets = 1
+    """How many of those before ours. Two after a long wait, to notice if the nearer becomes the head but is dead."""
 
     _queue: Sequence[str] = ()
     _neighbours = ("", "")
+    _long_wait_at = 0.0
     _head_stalls_at = 0.0
     _rival_stalls_at = 0.0
     _holder_due = False
@@ -229,9 +232,11 @@ class Acquisition:
     def _follow(self, position: Position, now: float) -> None:
         position.reserved, position.reissue_at, self.rival, self._blocker = False, math.inf, None, ""
         head, before = position.ahead[0], position.ahead[-1]
+        self._long_wait_at = self._long_wait_at or now + 2 * tickets.GRACE
+        self.watches_tickets, later = (1, self._long_wait_at) if now < self._long_wait_at else (2, math.inf)
         if (head, before) != self._neighbours:
             self._neighbours, self._head_stalls_at, self._holder_due = (head, before), 0.0, False
-            self.look_at, self.watches_name = now + tickets.GRACE if head == before else math.inf, False
+            self.look_at, self.watches_name = now + tickets.GRACE if head == before else later, False
         self.state = State.READING_HOLDER if self._holder_due else State.FOLLOWING
 
     def _lead(self, position: Position) -> None:

@@ -173,8 +173,8 @@ class Waiter:
         ticket, machine = self._ticket(), self._machine
         self._lease.withdraw_unanswered()  # were it to land now, the head would wait for it for ever
         self._sessions.abandon(ticket.reservation)
-        before = f"{tickets.sibling('queue', ticket.key)}/{ticket.position.ahead[-1]}"
-        self._watch(before, *[ticket.key] * machine.watches_name)
+        queue, before = tickets.sibling("queue", ticket.key), ticket.position.ahead[-machine.watches_tickets :]
+        self._watch(*[f"{queue}/{id}" for id in before], *[ticket.key] * machine.watches_name)
         await self._wait_for_hint(self._watches.until_next_look(machine.holder))
 
     async def _read_holder(self) -> None:
