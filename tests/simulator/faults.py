@@ -69,7 +69,7 @@ class Faults:
 
     def begin(self, seconds):
         random = self._world.random
-        for kind, strike in zip(STRIKES, [self._pause, self._crash, self._cut, self._close, self._forget], strict=True):
+        for kind, strike in zip(STRIKES, [self._pause, self.crash, self._cut, self._close, self._forget], strict=True):
             for _ in range(random.randint(1, 3) if kind in self.kinds else 0):
                 self._world.scheduler.after(seconds * random.random(), partial(self._aim, strike, seconds / 10))
 
@@ -97,7 +97,7 @@ class Faults:
         process.away_for += seconds
         connection.cut_until = max(connection.cut_until, self._world.scheduler.time + seconds)
 
-    def _crash(self, process):
+    def crash(self, process):
         self._world.trace.add("FAULT", process.name, "crashes")
         process.crash()
         self._world.replace(process)

@@ -6,6 +6,7 @@ import sys
 import warnings
 from typing import NamedTuple
 
+from tests.simulator import preemption
 from tests.simulator.checks import leftovers, logs
 from tests.simulator.scheduler import Violation
 from tests.simulator.trace import Trace
@@ -28,15 +29,15 @@ class History(NamedTuple):
         return "\n".join([*self.trace.lines(), f"Seed {self.seed}, step {self.steps:,}: {verdict}", replay])
 
 
-def run(seed):
+def run(seed, workload=None):
     with _without_garbage_collection():
-        return _run(World(seed, workload_of(seed)))
+        return _run(World(seed, workload or workload_of(seed)))
 
 
 def _run(world):
     violation = None
     try:
-        with logs.watching(world):
+        with logs.watching(world), preemption.at_every_call(world):
             _play(world)
     except Violation as error:
         violation = str(error)

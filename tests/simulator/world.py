@@ -17,7 +17,7 @@ class World:
         self.seed = seed
         self.random = Random(seed)
         """The one source of chance: for the workload, the faults, the interleaving and leaderlib itself."""
-        self.ttl = self.random.choice([3, 3, 6, 15])
+        self.ttl = self.random.choice(workload.ttls)
         self.scheduler = Scheduler(MOST_STEPS)
         self.trace = Trace(self.scheduler)
         self.faults = Faults(self, workload.calm_share)

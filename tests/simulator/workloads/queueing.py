@@ -49,14 +49,16 @@ class Queueing(Workload):
             self.freed_at = self.world.scheduler.time
 
     def _check_delay(self, actor, idle):
-        """A handover takes a few round trips. Each waiter that has died or frozen may add a look at the queue."""
+        """A handover takes a few round trips. Each waiter that has died or frozen may add about a second."""
         world, faults = self.world, self.world.faults
         if faults.disturb_messages or {"forgetting", "lost notifications", "cancellations"} & {*faults.kinds}:
             return
         if actor.process.connection.cut_until:
             return
         round_trip = max(process.connection.round_trip for process in world.processes + world.gone)
-        allowed = 0.1 + 12 * round_trip + faults.strikes * (1 + min(world.ttl / 2, 5) + 30 * round_trip)
+        allowed = 0.1 + 12 * round_trip + faults.strikes * (1.25 + 30 * round_trip)
+        if faults.strikes > 1:  # behind two in a row that are dead, a waiter finds out only at its next look
+            allowed += (faults.strikes - 1) * min(world.ttl / 2, 5)
         world.require(
             idle < allowed, "prompt handover", f"{actor.name} waited for {idle:.3f} s while the name was free"
         )

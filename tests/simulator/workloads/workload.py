@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 class Workload(ABC):
     calm_share = 0.15
     """The share of its histories that are calm."""
+    ttls = (3, 3, 6, 15)
 
     def __init__(self, world):
         self.world = world

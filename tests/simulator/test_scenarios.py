@@ -1,0 +1,60 @@
+"""Situations that random histories have shown to matter, staged so that no change of seeds can lose them."""
+
+import contextlib
+
+import pytest
+
+from leaderlib import Unavailable
+from tests.simulator import faults, history
+from tests.simulator.workloads.locks import Locks
+from tests.simulator.workloads.queueing import Queueing
+
+
+class ADeadWaiterInTheMiddle(Queueing):
+    """A holds the name while B, C and D join the queue. C dies, and is at the head once B has been served."""
+
+    calm_share, ttls = 1, (15,)
+
+    def __init__(self, world):
+        super().__init__(world)
+        self.processes = 4
+
+    def start(self, process):
+        async def behave(actor):
+            await actor.sleep("ABCD".index(process.name) / 10)
+            await self.lock(actor, 2 if process.name == "A" else 0.1)
+
+        if process.name in "ABCD":
+            process.spawn(behave)
+        if process.name == "C":
+            self.world.faults.strikes = 1
+            self.world.scheduler.after(1.5, lambda: self.world.faults.crash(process))
+
+
+class ANestedWaitThatEndsInAnOutage(Locks):
+    """The deadlock check begins to watch, but can publish nothing before the waiter gives up."""
+
+    calm_share, ttls = 1, (60,)
+
+    def start(self, process):
+        async def hold(actor):
+            async with actor.using(actor.coordinator.lock("inner")):
+                await actor.sleep(10)
+
+        async def wait(actor):
+            await actor.sleep(1)
+            with contextlib.suppress(Unavailable):
+                async with actor.using(actor.coordinator.lock("outer")):
+                    self.world.scheduler.after(0.1, lambda: setattr(process.connection, "cut_until", 15))
+                    async with actor.using(actor.coordinator.lock("inner", timeout=1)):
+                        pass
+
+        process.spawn(wait if process.name == "B" else hold)
+
+
+@pytest.mark.parametrize("workload", [ADeadWaiterInTheMiddle, ANestedWaitThatEndsInAnOutage])
+def test_a_staged_history_has_no_violation(workload, monkeypatch):
+    monkeypatch.setattr(faults, "FAR_AWAY", 0.003)
+    for seed in range(10):
+        result = history.run(seed, workload)
+        assert not result.violation, "\n".join([*result.trace.lines(), result.violation])
