@@ -5,7 +5,7 @@ Each history gets only some kinds. With all of them at once, the loud ones would
 
 from functools import partial
 
-MESSAGE_FAULTS = ["delays", "lost requests", "lost replies", "repeats", "resets"]
+MESSAGE_FAULTS = ["delays", "lost requests", "lost replies", "repeats", "resets", "refusals"]
 STRIKES = ["pauses", "crashes", "cuts", "shutdowns", "forgetting"]
 KINDS = [*MESSAGE_FAULTS, *STRIKES, "lost notifications", "cancellations", "slow threads"]
 

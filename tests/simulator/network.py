@@ -3,10 +3,11 @@
 import itertools
 from queue import Empty
 
-from leaderlib.contract import Backend, Claim, NotYet, SessionGone
+from leaderlib.contract import Backend, Claim, NotYet, Refused, SessionGone
 from leaderlib.errors import Unavailable
 from tests.simulator.services import Server, WitnessedService
 
+REFUSAL = "the service's disk is full"
 HARMLESS_TO_REPEAT = {"renew", "close", "release"}
 """A copy of one of these may arrive at any time. The others take effect after their call only if it got no answer."""
 
@@ -22,6 +23,8 @@ class Connection(Backend):
         self._server = Server(store=world.service)
         self._numbers = itertools.count()
         self._last_store = {}
+        self._is_served = False
+        """Before first contact, a refusal would rightly end a campaign."""
 
     @classmethod
     def from_url(cls, url):
@@ -68,11 +71,15 @@ class Connection(Backend):
             world.trace.add(self._name, "has no answer to", method, *(arguments[:1] if method != "survey" else ()))
             raise Unavailable("the service did not answer in time") from None
         is_answered = True
+        self._is_served |= method in ("claim", "read", "load")
         if isinstance(reply, Exception):
             raise reply
         return reply
 
     def _carry_out(self, method, arguments, number):
+        if self._is_served and self._world.faults.happens("refusals"):
+            self._world.trace.add("FAULT", "the service refuses", self._name, method)
+            return Refused(REFUSAL)
         if method == "store":  # the contract has those under one guard take effect in order
             if number < self._last_store.get(arguments[0].id, 0):
                 return Unavailable("a later write has overtaken this one")

@@ -17,7 +17,7 @@ class ADeadWaiterInTheMiddle(Queueing):
 
     def __init__(self, world):
         super().__init__(world)
-        self.processes = 4
+        self.processes, self.has_quitters = 4, False
 
     def start(self, process):
         async def behave(actor):

@@ -45,6 +45,9 @@ class World:
     def living(self):
         return [process for process in self.processes + self.gone if not process.host.is_dead]
 
+    def longest_round_trip(self):
+        return max(process.connection.round_trip for process in self.processes + self.gone)
+
     def require(self, condition, promise, detail):
         if not condition:
             self.scheduler.fail(promise, detail)

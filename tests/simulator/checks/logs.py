@@ -6,6 +6,7 @@ import logging
 from greenlet import getcurrent
 
 from leaderlib.events import log
+from tests.simulator.network import REFUSAL
 
 
 class _Handler(logging.Handler):
@@ -17,7 +18,7 @@ class _Handler(logging.Handler):
         world, text = self._world, record.getMessage()
         host = getattr(getcurrent(), "host", None)
         world.trace.add(host.name if host else "", "logs", record.levelname, text)
-        if record.levelno >= logging.ERROR and not world.workload.expects_error(text):
+        if record.levelno >= logging.ERROR and REFUSAL not in text and not world.workload.expects_error(text):
             world.scheduler.fail("no unexpected error", self.format(record))
 
 

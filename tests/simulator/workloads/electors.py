@@ -14,6 +14,7 @@ class Electors(Workload):
         self.candidates = {}
         """The process and the priority of each elector that has done meddling, and campaigns until the end."""
         self.meddlers = []
+        self.sick = []
 
     def start(self, process):
         self.meddlers.append(process.spawn(self.behave))
@@ -24,11 +25,12 @@ class Electors(Workload):
 
     async def behave(self, actor):
         world, priority = self.world, self.random.choice(self.priorities)
-        elector = actor.coordinator.elector("leader", priority=priority)
+        healthy = (lambda: actor not in self.sick) if self.random.random() < 0.3 else None
+        elector = actor.coordinator.elector("leader", priority=priority, healthy=healthy)
         await self._campaign(actor, elector)
         for _ in range(self.random.randint(0, 2)):
             await actor.sleep(world.short_or_long(world.ttl))
-            await self.random.choice([self._resign, self._restart, self._evict])(actor, elector)
+            await self.random.choice([self._resign, self._restart, self._evict, self._fall_ill])(actor, elector)
         self.meddlers.remove(actor)
         self.candidates[elector] = actor.process, priority
         await actor.sleep_until(lambda: world.is_ending, world.ttl / 2)
@@ -40,7 +42,13 @@ class Electors(Workload):
             self.world.leases.add(actor, lease)
             await actor.call(lease, "wait_for_stop", self.world.short_or_long(self.world.ttl))
 
+        async def stop(stopper):
+            await stopper.sleep(0.05 + self.world.short_or_long(self.world.ttl))
+            await self._stop(stopper, elector)
+
         elector = actor.coordinator.elector("leader", priority=self.random.choice(self.priorities))
+        if self.random.random() < 0.5:
+            actor.process.spawn(stop)
         await actor.attempt(acquire, Busy)
         await actor.call(elector, "resign")
 
@@ -111,6 +119,12 @@ class Electors(Workload):
         await actor.sleep(self.world.short_or_long(1))
         self.world.require(not elector.is_leader, "stopped means stopped", f"{actor.name} leads again")
         await self._campaign(actor, elector)
+
+    async def _fall_ill(self, actor, _):
+        actor.say("is not healthy")
+        self.sick.append(actor)
+        await actor.sleep(self.random.random() * self.world.ttl)
+        self.sick.remove(actor)
 
     async def _evict(self, actor, _):
         actor.say("evicts the leader")

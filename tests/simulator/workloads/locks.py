@@ -12,10 +12,12 @@ class Locks(Workload):
         super().__init__(world)
         self.names = ["a", "b", "c"][: self.random.randint(1, 3)]
         others = [self.nested, self.lock_all, self.singleton, self.straight_back, self.overstay, self.reenter]
-        self.operations = [self.lock, *self.random.sample([*others, self.evict], 3)]
+        self.operations = [self.lock, *self.random.sample([*others, self.release_early, self.evict], 3)]
+        self.lock_objects = {}
+        """The actors of one process share them."""
 
     def start(self, process):
-        for _ in range(self.random.randint(1, 2)):
+        for _ in range(self.random.choice([1, 2, 2, 3])):
             process.spawn(self.behave)
 
     async def behave(self, actor):
@@ -27,10 +29,19 @@ class Locks(Workload):
     async def lock(self, actor, name=None, inside=None):
         name, timeout = name or self.random.choice(self.names), self._timeout()
         actor.say("asks for", name, "with timeout", timeout)
-        async with actor.using(actor.coordinator.lock(name, timeout=timeout)) as lease:
-            self.world.leases.add(actor, lease)
-            await (inside or self._work)(actor)
-            was_valid = lease.valid
+        lock = self.lock_objects.setdefault(
+            (actor.process, name, timeout), actor.coordinator.lock(name, timeout=timeout)
+        )
+        asked_at, lease = actor.process.host.read_clock(), None
+        try:
+            async with actor.using(lock) as lease:
+                self.world.leases.add(actor, lease)
+                await (inside or self._work)(actor)
+                was_valid = lease.valid
+        except Busy:
+            if not lease:
+                self._check_timeout(actor, timeout, actor.process.host.read_clock() - asked_at)
+            raise
         self.world.require(was_valid, "no hidden failure", f"{actor.name} lost {name!r}, and was not told")
 
     async def nested(self, actor):
@@ -82,6 +93,13 @@ class Locks(Workload):
 
         await self.lock(actor, name := self.random.choice(self.names), ask_again)
 
+    async def release_early(self, actor):
+        actor.say("asks for", name := self.random.choice(self.names), "to release it inside the block")
+        async with actor.using(actor.coordinator.lock(name)) as lease:
+            self.world.leases.add(actor, lease)
+            await actor.call(lease, "release")
+            await actor.sleep(self.world.short_or_long(1))
+
     async def evict(self, actor):
         actor.say("evicts the holder of", name := self.random.choice(self.names))
         if holder := await actor.call(actor.coordinator, "evict", name):
@@ -89,6 +107,13 @@ class Locks(Workload):
 
     async def _work(self, actor):
         await actor.sleep(self.world.short_or_long(self.world.ttl))
+
+    def _check_timeout(self, actor, timeout, waited):
+        require = self.world.require
+        require(timeout is not None and waited >= timeout, "timeouts", f"{actor.name} gave up after {waited:.3f} s")
+        if self.world.faults.is_calm:
+            late = waited - timeout - 20 * self.world.longest_round_trip()
+            require(late < 0.5, "timeouts", f"{actor.name} waited for {waited:.3f} s, and not {timeout:.3f} s")
 
     def _timeout(self):
         return self.random.choice([None, None, None, 0, self.random.random() * self.world.ttl])

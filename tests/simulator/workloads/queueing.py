@@ -1,5 +1,6 @@
 """A crowd on one name. It must be served in order of arrival, and the name must not lie free meanwhile."""
 
+from leaderlib import Busy
 from tests.simulator.checks import order
 from tests.simulator.workloads.workload import Workload
 
@@ -12,32 +13,36 @@ class Queueing(Workload):
         self.processes = self.random.randint(3, 4)
         self.longest_hold = self.random.choice([0.005, 0.1, 1])
         self.busy_for = 6 * self.longest_hold
+        self.has_quitters = self.random.random() < 0.2
         self.uses = []
         self.freed_at = 0.0
         world.service.on_delete.append(self._deleted)
 
     def start(self, process):
-        for _ in range(self.random.choice([1, 1, 2])):
+        for _ in range(self.random.choice([1, 1, 1, 2, 2, 4])):
             process.spawn(self.hog if self.random.random() < 0.1 else self.behave)
 
     async def behave(self, actor):
         await actor.sleep(self.random.random() * self.longest_hold * 3)
         rests = self.random.random() < 0.6
         for _ in range(self.random.randint(2, 4)):
-            await actor.attempt(lambda _: self.lock(actor, self.random.random() * self.longest_hold))
+            await actor.attempt(lambda _: self.lock(actor, self.random.random() * self.longest_hold), Busy)
             if rests:
                 await actor.sleep(self.random.random() * self.longest_hold)
 
     async def hog(self, actor):
         """It re-acquires at once, for much longer than a turn."""
         for _ in range(15):
-            await actor.attempt(lambda _: self.lock(actor, 0.005))
+            await actor.attempt(lambda _: self.lock(actor, 0.005), Busy)
 
     async def lock(self, actor, seconds):
         scheduler = self.world.scheduler
         arrived = scheduler.time
-        actor.say("arrives")
-        async with actor.using(actor.coordinator.lock("a")) as lease:
+        timeout = (
+            self.random.choice([None, self.random.random() * 2 * self.longest_hold]) if self.has_quitters else None
+        )
+        actor.say("arrives with timeout", timeout)
+        async with actor.using(actor.coordinator.lock("a", timeout=timeout)) as lease:
             entered = scheduler.time
             self.world.leases.add(actor, lease)
             self._check_delay(actor, entered - max(arrived, self.freed_at, actor.process.host.frozen_until))
@@ -55,7 +60,7 @@ class Queueing(Workload):
             return
         if actor.process.connection.cut_until:
             return
-        round_trip = max(process.connection.round_trip for process in world.processes + world.gone)
+        round_trip = world.longest_round_trip()
         allowed = 0.1 + 12 * round_trip + faults.strikes * (1.25 + 30 * round_trip)
         if faults.strikes > 1:  # behind two in a row that are dead, a waiter finds out only at its next look
             allowed += (faults.strikes - 1) * min(world.ttl / 2, 5)
@@ -64,5 +69,5 @@ class Queueing(Workload):
         )
 
     def check_at_end(self):
-        if self.world.faults.is_calm:
+        if self.world.faults.is_calm and not self.has_quitters:  # a head that gives up makes a handover that we miss
             order.check(self.world, self.uses)
