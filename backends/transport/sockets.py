@@ -53,9 +53,10 @@ def connect(
 
 def shut_down(sock: socket.socket) -> None:
     """Make the thread that uses the socket fail at once. SSLSocket's own `shutdown` would fall back to plain text."""
-    if hasattr(sock, "cipher"):  # eventlet's class of sockets has no such method
-        getattr(socket.socket, "shutdown", _socket.socket.shutdown)(sock, socket.SHUT_RDWR)
-    else:
+    kind: Any = _socket.socket if isinstance(sock, _socket.socket) else socket.socket  # a green one may be a wrapper
+    if hasattr(kind, "shutdown"):
+        kind.shutdown(sock, socket.SHUT_RDWR)
+    else:  # eventlet's plain socket
         sock.shutdown(socket.SHUT_RDWR)
 
 

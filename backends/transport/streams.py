@@ -7,6 +7,7 @@ import random
 import threading
 from collections.abc import Callable, Iterator
 
+from leaderlib import hubs
 from leaderlib.clock import now
 
 from .http_connection import Connection
@@ -102,7 +103,8 @@ class Streams:
 
     def _start(self, stream: Stream, topic: str, wake: Callable[[], None]) -> None:
         stream.wakes[topic] = wake
-        thread = threading.Thread(target=self._run, args=(stream,), name="leaderlib-watch", daemon=True)
+        run = hubs.across_patch(lambda: self._run(stream))
+        thread = threading.Thread(target=run, name="leaderlib-watch", daemon=True)
         try:
             thread.start()
         except RuntimeError as error:  # no thread to spare, so the core's slow re-read takes over

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
+from leaderlib import hubs
 from leaderlib.clock import now
 
 from .polling import new_poll
@@ -79,7 +80,7 @@ class Watcher:
             self._wakeup_reader.close()
 
     def _start(self) -> None:
-        thread = threading.Thread(target=self._run, name="leaderlib-watch", daemon=True)
+        thread = threading.Thread(target=hubs.across_patch(self._run), name="leaderlib-watch", daemon=True)
         try:
             self._wakeup_writer, self._wakeup_reader = socket.socketpair()
             self._wakeup_writer.setblocking(False)

@@ -83,7 +83,8 @@ class Connection:
                 self._socket.close()
                 return
             self._reply_by = None
-            threading.Thread(target=self._receive, args=(frames,), name="leaderlib-zookeeper", daemon=True).start()
+            receive = hubs.across_patch(lambda: self._receive(frames))
+            threading.Thread(target=receive, name="leaderlib-zookeeper", daemon=True).start()
         except BaseException:
             self._socket.close()
             raise

@@ -5,12 +5,13 @@ patched itself with it.
 """
 
 from leaderlib.hubs.hub import A_DAY, application, current, in_background, own, run_alone
-from leaderlib.hubs.patching import patched_by, start_native_thread, threads_are_green, warn_of_late_patch
+from leaderlib.hubs.patching import across_patch, patched_by, start_native_thread, threads_are_green, warn_of_late_patch
 from leaderlib.hubs.queues import Queue, call, new_queue
 
 __all__ = [
     "A_DAY",
     "Queue",
+    "across_patch",
     "application",
     "call",
     "current",

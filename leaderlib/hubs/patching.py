@@ -32,16 +32,23 @@ def threads_are_green() -> bool:
     return bool(patched_by(sockets=False))
 
 
-def start_native_thread(target: Job, name: str = "") -> None:
-    """An OS thread that does not keep the program from ending, whether the patch came earlier, or comes later."""
+def across_patch(target: Job) -> Job:
+    """A thread's target. `threading` loses track of a thread that a patch overtakes, and fails noisily at its end."""
+    if threads_are_green():
+        return target
 
     def serve() -> None:
         target()
-        if threads_are_green():  # `threading` has lost track of this thread, and would print a KeyError at its end
-            SimpleQueue().get()
+        if threads_are_green():
+            SimpleQueue().get()  # so it never ends
 
+    return serve
+
+
+def start_native_thread(target: Job, name: str = "") -> None:
+    """An OS thread that does not keep the program from ending, whether the patch came earlier, or comes later."""
     if not (library := sys.modules.get(patched_by())):
-        threading.Thread(target=serve, name=name, daemon=True).start()
+        threading.Thread(target=across_patch(target), name=name, daemon=True).start()
     elif library.__name__ == "gevent":
         library.monkey.get_original("_thread", "start_new_thread")(target, ())
     else:

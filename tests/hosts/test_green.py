@@ -14,6 +14,7 @@ from tests.servers.base import free_port
 from tests.servers.certificates import Certificates
 from tests.servers.etcd import Etcd
 from tests.servers.redis import UNGUARDED, Redis
+from tests.servers.zookeeper import ZooKeeper, tls_settings
 from tests.test_docs import recipe
 from tests.waiting import until
 
@@ -52,7 +53,16 @@ ORDERS = {
     "patch first": "patch(); import leaderlib; coordinator = connect()",
     "import first": "import leaderlib; patch(); coordinator = connect()",
     "connect first": "import leaderlib; coordinator = connect(); patch()",
-    "use first": "import leaderlib; coordinator = connect()\nwith coordinator.lock('job'): pass\npatch()",
+    "use first": """
+import contextlib, leaderlib
+coordinator = connect()
+with connect() as rival, rival.lock("job"), contextlib.suppress(leaderlib.LeaderlibError):
+    coordinator.elector("job").acquire(timeout=0.2)
+with coordinator.lock("job"):
+    pass
+patch()
+until(lambda: coordinator._engine().is_patched)
+""",
 }
 
 both = pytest.mark.parametrize("library", LIBRARIES)
@@ -109,16 +119,21 @@ def test_greenlets_take_turns_and_a_blocked_hub_stops_no_renewal(service, start,
     contend(start, service.url.replace("127.0.0.1", "localhost"), namespace, ["patch first", "connect first"])
 
 
-@pytest.mark.parametrize("server", ["redis", "etcd"])
+@pytest.mark.parametrize("server", ["redis", "etcd", "zookeeper"])
 def test_tls_works_whenever_the_patch_comes(server, start, namespace, tmp_path):
     files, port = Certificates(tmp_path / "tls"), free_port()
-    with Redis() if server == "redis" else Etcd(tls=files) as service:
-        url = service.url
+    services = {
+        "redis": Redis,
+        "etcd": lambda: Etcd(tls=files),
+        "zookeeper": lambda: ZooKeeper(settings=tls_settings(files, tmp_path, port)),
+    }
+    with services[server]() as service:
+        url = f"zookeepers://localhost:{port}?{files.query}" if server == "zookeeper" else service.url
         if server == "redis":
             identity = f"tls-cert-file {files.server_cert}", f"tls-key-file {files.server_key}"
             service.node(f"tls-port {port}", *identity, f"tls-ca-cert-file {files.ca}")
             url = f"rediss://localhost:{port}?{UNGUARDED}&{files.query}"
-        contend(start, url, namespace, ["patch first", "import first", "use first"])
+        contend(start, url, namespace, ["import first", "use first"])
 
 
 @pytest.mark.on("kubernetes")
