@@ -13,6 +13,11 @@ returns by then, and raises only these, with the client library's error as the c
 - `SessionGone` and `NotYet`, where the method says so.
 
 The core repeats refused requests too, so a backend remembers no refusal and reads credentials at each new connection.
+A shortage of descriptors, threads or memory may escape as it is, or as a cause: the core takes it for an outage.
+
+A deadline may be a `SlidingDeadline`. A backend that waits for `seconds_left`, and calls `note_progress` at each
+request and reply, then gives up only on an endpoint that has gone silent. A reply that has arrived is never a timeout.
+Connections stay bounded however many threads call, and `open`, `renew`, `survey` and `close` wait for no other call.
 """
 
 from __future__ import annotations
@@ -176,6 +181,9 @@ class Backend(ABC):
 
         Returns the ids of those `claims` that stand; more ids do no harm. `claims` lists all that may stand, up to
         10,000, but for any that is made while this call is under way: that must be extended too.
+
+        Each release of the GIL can cost seconds beside busy threads. So it takes one round trip, on a connection that
+        no other call uses, and leaves every chore to `survey`.
         """
 
     def survey(self, evidence: Mapping[str, Evidence], deadline: float) -> Sequence[Survey]:
@@ -193,7 +201,8 @@ class Backend(ABC):
           generation may have granted, an exclusive claim on a free key raises NotYet.
 
         The core calls this after each renewal, and three times a second while anything waits or has just lost a
-        claim. A service that ends sessions by a monotonic clock of its own has no register.
+        claim, on a thread that may overlap the next renewal. A service that ends sessions by a monotonic clock of its
+        own has no register, and is called only after each renewal, to clear away what dead sessions have left.
         """
         return ()
 
@@ -255,13 +264,17 @@ class Backend(ABC):
     def unwatch(self, topic: str) -> None:
         """End a watch and free what it used. Never blocks and never raises."""
 
+    def resume_watches(self) -> None:
+        """Start any watch for which there was no thread or descriptor to spare. Never blocks and never raises."""
+        return
+
     def diagnose(self, deadline: float) -> list[Finding]:
         """What an operator should know of this server: its version, and any setting that weakens a guarantee."""
         return []
 
     @abstractmethod
     def disconnect(self) -> None:
-        """Close every connection and end every thread, promptly even in an outage. Closes no session."""
+        """Close every connection and end every thread, promptly even in an outage. Closes no session. Idempotent."""
 
     @abstractmethod
     def forked(self) -> None:

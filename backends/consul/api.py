@@ -38,11 +38,18 @@ class ConsulApi:
         text = json.dumps(body) if body else ""
         return self.http.request(method, f"/v1/{path}", self.headers, text, deadline, urgent=urgent, once=once)
 
+    def pipeline(self, requests: Sequence[tuple[str, str, object]], deadline: float, *, reserve: bool) -> list[Reply]:
+        """Each request is a method, a path and a body. See `HttpClient.pipeline`."""
+        framed = [
+            (verb, f"/v1/{path}", self.headers, json.dumps(body) if body else "") for verb, path, body in requests
+        ]
+        return self.http.pipeline(framed, deadline, reserve=reserve)
+
     def get(self, path: str, deadline: float, *, urgent: bool = False) -> Any:
         return self.parse(self.request("GET", path, deadline, urgent=urgent))
 
-    def has_session(self, session: str, deadline: float) -> bool:
-        return bool(self.get(f"session/info/{session}?consistent", deadline, urgent=True))
+    def has_session(self, session: str, deadline: float, *, urgent: bool = False) -> bool:
+        return bool(self.get(f"session/info/{session}?consistent", deadline, urgent=urgent))
 
     def listing(self, query: str, deadline: float, *, urgent: bool = False, certain: bool = False) -> Any:
         """Unless `certain`, the right to read is checked only at first, and after a denial."""
@@ -60,7 +67,10 @@ class ConsulApi:
         self, operations: Sequence[object], deadline: float, *, urgent: bool = False, once: bool = False
     ) -> tuple[Any, dict[int, str]]:
         """The results, or else the reason for each operation that failed, by its position."""
-        reply = self.request("PUT", "txn?consistent", deadline, operations, urgent=urgent, once=once)
+        return self.outcome(self.request("PUT", "txn?consistent", deadline, operations, urgent=urgent, once=once))
+
+    def outcome(self, reply: Reply) -> tuple[Any, dict[int, str]]:
+        """That of a transaction."""
         if reply.status != 409:
             return self.field(reply, "Results"), {}
         errors = {error["OpIndex"]: error["What"] for error in self.field(reply, "Errors", 409)}

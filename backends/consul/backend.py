@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import math
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
 from leaderlib.clock import now
-from leaderlib.contract import Backend, Claim, Finding, Grant, NotYet, Record, SessionGone
+from leaderlib.contract import Backend, Claim, Evidence, Finding, Grant, NotYet, Record, SessionGone, Survey
 from leaderlib.errors import ConfigError, Unavailable
 from leaderlib.url import Url
 
-from ..transport.claims import is_lease
+from ..transport.claims import is_lease, need_own_connection
 from ..transport.http_connection import Reply
 from ..transport.streams import Streams
 from . import dev_mode
@@ -73,31 +73,40 @@ class ConsulBackend(Backend):
         return self._api.request("PUT", "session/create", deadline, session, urgent=True)
 
     def renew(self, session: str, claims: Sequence[Claim], deadline: float) -> Collection[str]:
-        standing = self._renew(session, claims, deadline)
-        with contextlib.suppress(Unavailable, ConfigError):
-            self._markers.sweep_if_due(self._granted_ttl, deadline)
-        return standing
-
-    def _renew(self, session: str, claims: Sequence[Claim], deadline: float) -> Collection[str]:
-        reply = self._api.request("PUT", f"session/renew/{session}", deadline, urgent=True)
-        if reply.status == 404 and session.encode() in reply.body:
-            # A server that restarts and is elected at once denies every session until it has replayed its log.
-            if self._api.has_session(session, deadline):
-                raise self._api.http.unavailable(reply, "its new leader was not ready")
-            raise SessionGone
-        if reply.status != 200 or not isinstance(reply.json(), list) or session.encode() not in reply.body:
-            raise self._api.error(reply)
         # A deposed leader still takes renewals, so a consistent read must follow.
-        if not claims and not self._api.has_session(session, deadline):
+        checked = list(batches(claims)) if len(claims) <= _FEW_CLAIMS else []
+        reads: list[tuple[str, str, object]] = [
+            ("PUT", "txn?consistent", [operation("check-index", self._path(each), Index=each.token) for each in batch])
+            for batch in checked
+        ]
+        if not claims:
+            reads.append(("GET", f"session/info/{session}?consistent", None))
+        requests = [("PUT", f"session/renew/{session}", None), *reads]
+        renewed, *proofs = self._api.pipeline(requests, deadline, reserve=need_own_connection(claims))
+        self._check_renewed(renewed, session, deadline)
+        if not claims and not self._api.parse(proofs[0]):
             raise SessionGone
         if len(claims) > _FEW_CLAIMS:
             return [record_of(entry).id for entry in self._api.entries(deadline) if entry.get("Session") == session]
         standing: list[str] = []
-        for batch in batches(claims):
-            checks = [operation("check-index", self._path(claim), Index=claim.token) for claim in batch]
-            _, errors = self._api.transact(checks, deadline, urgent=True)
+        for number, batch in enumerate(checked):
+            _, errors = self._api.outcome(proofs[number])
             standing += [c.id for n, c in enumerate(batch) if n not in errors or self._find(c, deadline, urgent=True)]
         return standing
+
+    def _check_renewed(self, reply: Reply, session: str, deadline: float) -> None:
+        if reply.status == 404 and session.encode() in reply.body:
+            # A server that restarts and is elected at once denies every session until it has replayed its log.
+            if self._api.has_session(session, deadline, urgent=True):
+                raise self._api.http.unavailable(reply, "its new leader was not ready")
+            raise SessionGone
+        if reply.status != 200 or not isinstance(reply.json(), list) or session.encode() not in reply.body:
+            raise self._api.error(reply)
+
+    def survey(self, evidence: Mapping[str, Evidence], deadline: float) -> Sequence[Survey]:
+        with contextlib.suppress(Unavailable, ConfigError):
+            self._markers.sweep_if_due(self._granted_ttl, deadline)
+        return ()
 
     def close(self, session: str, deadline: float) -> None:
         entries = self._api.entries(deadline)
@@ -199,6 +208,9 @@ class ConsulBackend(Backend):
 
     def unwatch(self, topic: str) -> None:
         self._streams.unwatch(topic)
+
+    def resume_watches(self) -> None:
+        self._streams.resume()
 
     def diagnose(self, deadline: float) -> list[Finding]:
         reply = self._api.request("GET", "status/peers", deadline)

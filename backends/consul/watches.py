@@ -56,7 +56,7 @@ def _changes(api: ConsulApi, stream: Stream, query: str, *, queued: bool = False
         deadline = now() + CONNECT_TIMEOUT
         with api.http.stream(deadline, pooled=True, frugal=queued) as connection, stream.over(connection):
             path = f"/v1/kv/{quote(query)}&index={index}&wait={wait}s"
-            connection.send("GET", path, api.headers, "", deadline)
+            connection.send([("GET", path, api.headers, "")], deadline)
             reply = connection.reply(deadline + wait * 17 / 16)  # Consul adds up to a sixteenth
         if reply.status not in (200, 404) or b"x-consul-index" not in reply.headers:
             raise api.error(reply)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from leaderlib.contract import SessionGone
@@ -53,10 +54,25 @@ class EtcdApi:
     def post(self, path: str, body: str, deadline: float, *, urgent: bool = False, once: bool = False) -> Any:
         login, extra = self.logged_in(deadline), NEEDS_LEADER if urgent else ""
         reply = self.http.request("POST", f"/v3/{path}", login + extra, body, deadline, urgent=urgent, once=once)
-        if reply.status != 200 and self._url.username and any(text in reply.text for text in _STALE_LOGIN):
+        if self._is_stale(reply):
             login = self.logged_in(deadline, stale=login)
             reply = self.http.request("POST", f"/v3/{path}", login + extra, body, deadline, urgent=urgent, once=once)
         return self._body(reply)
+
+    def pipeline(self, posts: Sequence[tuple[str, str]], deadline: float, *, reserve: bool) -> Iterator[Any]:
+        """The answers to urgent requests, each a path and a body, that take effect in order in one round trip."""
+
+        def send(login: str) -> list[Reply]:
+            requests = [("POST", f"/v3/{path}", login + NEEDS_LEADER, body) for path, body in posts]
+            return self.http.pipeline(requests, deadline, reserve=reserve)
+
+        replies = send(login := self.logged_in(deadline))
+        if self._is_stale(replies[-1]):
+            replies = send(self.logged_in(deadline, stale=login))
+        return map(self._body, replies)
+
+    def _is_stale(self, reply: Reply) -> bool:
+        return reply.status != 200 and bool(self._url.username) and any(text in reply.text for text in _STALE_LOGIN)
 
     def transact(self, writes: list[tuple[str, str]], deadline: float) -> Any:
         """The outcome if every condition held, and so every operation was applied. Else None."""

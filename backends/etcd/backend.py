@@ -13,7 +13,7 @@ from leaderlib.errors import Unavailable
 from leaderlib.url import Url
 
 from ..transport.batches import Batches
-from ..transport.claims import is_lease
+from ..transport.claims import is_lease, need_own_connection
 from ..transport.streams import Streams
 from .api import EtcdApi
 from .diagnosis import diagnose
@@ -65,13 +65,15 @@ class EtcdBackend(Backend):
 
     def renew(self, session: str, claims: Sequence[Claim], deadline: float) -> Collection[str]:
         lease = self._leases.current(session)
-        self._leases.keep_alive(lease, deadline)
-        # A keep-alive bypasses Raft and says nothing of the keys, so a linearizable read must follow.
-        standing, doubtful = self._sift(lease, claims, deadline)
+        reserve = need_own_connection(claims)
+        standing, doubtful = self._sift(lease, claims, deadline, reserve)
         keys = [encode(self._path(claim)) for claim in doubtful] or [encode(f"/{self.namespace}/")]
         for start in range(0, len(keys), _OPERATIONS):
-            reads = [READ % key for key in keys[start : start + _OPERATIONS]]
-            proof = self._api.post("kv/txn", transaction(success=reads), deadline, urgent=True)
+            reads = transaction(success=[READ % key for key in keys[start : start + _OPERATIONS]])
+            if start:
+                proof = self._api.post("kv/txn", reads, deadline, urgent=True)
+            else:  # a keep-alive bypasses Raft and says nothing of the keys, so a linearizable read must follow
+                proof = self._leases.keep_alive(lease, ("kv/txn", reads), deadline, reserve=reserve)
             entries = entries_of(proof)
             standing += [record_of(entry).id for entry in entries]
             if (term := int(proof["header"]["raft_term"])) != lease.term:
@@ -80,14 +82,17 @@ class EtcdBackend(Backend):
                 raise Unavailable(
                     f"{self._api.http.name} changed its leader, so a deposed one may have taken the renewal"
                 )
-            self._move(entries, doubtful, lease, deadline)
+            self._move(entries, doubtful, lease, deadline, urgent=True)
         return standing
 
-    def _sift(self, lease: Lease, claims: Sequence[Claim], deadline: float) -> tuple[list[str], Sequence[Claim]]:
+    def _sift(
+        self, lease: Lease, claims: Sequence[Claim], deadline: float, reserve: bool
+    ) -> tuple[list[str], Sequence[Claim]]:
         """The ids that the lease's own list of keys vouches for, and the claims that must be read."""
         if len(claims) <= _OPERATIONS:
             return [], claims
-        bound = self._api.call("lease/timetolive", {"ID": str(lease.id), "keys": True}, deadline, urgent=True)
+        listing = "lease/timetolive", json.dumps({"ID": str(lease.id), "keys": True})
+        (bound,) = self._api.pipeline([listing], deadline, reserve=reserve)
         listed = {decode(key) for key in bound.get("keys", ())}
         paths = [self._path(claim) for claim in claims]
         claimants = Counter(paths)  # the list does not say which of two claims has a key, and it may lag
@@ -99,7 +104,9 @@ class EtcdBackend(Backend):
                 doubtful.append(claim)
         return standing, doubtful
 
-    def _move(self, entries: Sequence[Any], claims: Sequence[Claim], lease: Lease, deadline: float) -> None:
+    def _move(
+        self, entries: Sequence[Any], claims: Sequence[Claim], lease: Lease, deadline: float, *, urgent: bool = False
+    ) -> None:
         """Bind to `lease` those of the entries that are of these claims and on an earlier one. Tokens stay."""
         # Two claims may name one key, and a transaction may put it only once.
         behind = {entry["key"]: entry for entry in entries if entry.get("lease") != str(lease.id)}.values()
@@ -111,7 +118,7 @@ class EtcdBackend(Backend):
         puts = [{"request_put": {"key": e["key"], "lease": str(lease.id), "ignore_value": True}} for e, _ in ours]
         marks = [self._markers.mark(claim, lease, self._granted_ttl) for _, claim in ours if is_lease(claim)]
         request = {"compare": compare, "success": [*puts, *map(json.loads, marks)]}
-        if not self._api.call("kv/txn", request, deadline, urgent=True).get("succeeded"):
+        if not self._api.call("kv/txn", request, deadline, urgent=urgent).get("succeeded"):
             raise Unavailable(f"{self._api.http.name} changed its leader, and a claim went before it could be moved")
 
     def close(self, session: str, deadline: float) -> None:
@@ -185,6 +192,9 @@ class EtcdBackend(Backend):
 
     def unwatch(self, topic: str) -> None:
         self._streams.unwatch(topic)
+
+    def resume_watches(self) -> None:
+        self._streams.resume()
 
     def diagnose(self, deadline: float) -> list[Finding]:
         return list(diagnose(self._api, deadline))

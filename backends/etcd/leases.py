@@ -51,10 +51,14 @@ class Leases:
     def current(self, session: str) -> Lease:
         return self._later_leases.get(session) or Lease.first(session)
 
-    def keep_alive(self, lease: Lease, deadline: float) -> None:
-        for id in lease.ids:
-            if int(self._api.call("lease/keepalive", {"ID": str(id)}, deadline, urgent=True).get("TTL", 0)) <= 0:
+    def keep_alive(self, lease: Lease, then: tuple[str, str], deadline: float, *, reserve: bool) -> Any:
+        """Returns the answer to `then`, a path and a body, which follows in the same round trip."""
+        posts = [("lease/keepalive", f'{{"ID":"{id}"}}') for id in lease.ids]
+        answers = self._api.pipeline([*posts, then], deadline, reserve=reserve)
+        for _ in posts:
+            if int(next(answers).get("TTL", 0)) <= 0:
                 raise SessionGone
+        return next(answers)
 
     def replace(self, session: str, term: int, ttl: float, deadline: float) -> None:
         lease = Lease(Lease.first(session).id + term, term)

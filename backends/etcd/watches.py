@@ -22,7 +22,7 @@ def follow(api: EtcdApi, stream: Stream) -> None:
     deadline = now() + CONNECT_TIMEOUT
     headers = NEEDS_LEADER + api.logged_in(deadline)
     with api.http.stream(deadline) as connection, stream.over(connection):
-        connection.send("POST", "/v3/watch", headers, json.dumps({"create_request": keys}), deadline)
+        connection.send([("POST", "/v3/watch", headers, json.dumps({"create_request": keys}))], deadline)
         if connection.status(deadline) != 200:
             raise api.error(connection.reply(deadline))
         for line in connection.lines(SILENCE):

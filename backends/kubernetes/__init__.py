@@ -22,6 +22,7 @@ from leaderlib.contract import Backend, Claim, Finding, Grant, NotYet, Record, c
 from leaderlib.errors import ConfigError
 from leaderlib.url import Url
 
+from ..transport.claims import need_own_connection
 from ..transport.observations import Observations
 from ..transport.streams import Stream, Streams
 from .api import VERBS, LeaseApi
@@ -29,6 +30,7 @@ from .credentials import Credentials
 from .lease import CLAIM, KEY, NAMESPACE, SESSION, TOKEN, VALUE, WRITE, Lease
 
 _WRITERS = 8
+_BATCH = 8
 
 
 class KubernetesBackend(Backend):
@@ -56,17 +58,24 @@ class KubernetesBackend(Backend):
             self._get(self._name("session/none"), deadline, urgent=True)  # so that an outage is not hidden
         standing: list[str] = []
 
-        def extend(claim: Claim) -> None:
-            if self._change(claim, lambda lease: self._extend(lease, {}, deadline), deadline):
-                standing.append(claim.id)
+        reserve = need_own_connection(claims)
 
-        _for_each(claims, extend)
+        def extend(lease: Lease) -> Lease | None:
+            return self._write(self._extending(lease, {}), deadline, urgent=True)
+
+        def extend_all(batch: Sequence[Claim]) -> None:
+            known = [self._extending(lease, {}) for claim in batch if (lease := self._written.get(claim.id))]
+            written = map(self._note_written, self._api.update_all(known, deadline, reserve=reserve))
+            extended = {lease.record.id for lease in written if lease.record}
+            standing.extend(c.id for c in batch if c.id in extended or self._change(c, extend, deadline, urgent=True))
+
+        _for_each([claims[start : start + _BATCH] for start in range(0, len(claims), _BATCH)], extend_all, 1)
         self._written = {each: lease for each in standing if (lease := self._written.get(each))}
         return standing
 
     def close(self, session: str, deadline: float) -> None:
         while leases := self._list(f"{SESSION}={session}", deadline):
-            _for_each(leases, lambda lease: self._vacate(lease, deadline))
+            _for_each(leases, lambda lease: self._vacate(lease, deadline), _BATCH)
 
     def claim(self, claim: Claim, unless: str | None, deadline: float) -> Record | None:
         name = self._name_of(claim)
@@ -109,7 +118,9 @@ class KubernetesBackend(Backend):
         return lease.notes.get(VALUE) if lease else None
 
     def store(self, guard: Claim, value: str, deadline: float) -> bool:
-        return self._change(guard, lambda lease: self._extend(lease, {VALUE: value}, deadline), deadline)
+        return self._change(
+            guard, lambda lease: self._write(self._extending(lease, {VALUE: value}), deadline), deadline
+        )
 
     def keys(self, kind: str, deadline: float) -> Collection[str]:
         keys = {lease.notes.get(KEY, "") for lease in self._list(f"{NAMESPACE}={self._hash('')}", deadline)}
@@ -120,6 +131,9 @@ class KubernetesBackend(Backend):
 
     def unwatch(self, topic: str) -> None:
         self._streams.unwatch(topic)
+
+    def resume_watches(self) -> None:
+        self._streams.resume()
 
     def diagnose(self, deadline: float) -> list[Finding]:
         version = self._api.parse(self._api.request("GET", "/version", deadline), "gitVersion")["gitVersion"]
@@ -165,13 +179,13 @@ class KubernetesBackend(Backend):
         record = self._standing(lease, deadline)
         return record if record and not record.overdue else None
 
-    def _change(self, claim: Claim, write: Callable[[Lease], object], deadline: float) -> bool:
+    def _change(self, claim: Claim, write: Callable[[Lease], object], deadline: float, *, urgent: bool = False) -> bool:
         """Applies a compare-and-swap to the newest version, if the claim stands."""
-        lease = self._written.get(claim.id) or self._get(self._name_of(claim), deadline, urgent=True)
+        lease = self._written.get(claim.id) or self._get(self._name_of(claim), deadline, urgent=urgent)
         while lease and lease.holds(claim):
             if write(lease):
                 return True
-            lease = self._get(lease.name, deadline, urgent=True)
+            lease = self._get(lease.name, deadline, urgent=urgent)
         return False
 
     def _granting(self, claim: Claim, vacant: Lease | None) -> Any:
@@ -188,11 +202,13 @@ class KubernetesBackend(Backend):
         }
         return {"metadata": metadata | {"labels": labels, "annotations": notes}, "spec": spec}
 
-    def _extend(self, lease: Lease, changes: dict[str, str], deadline: float) -> Lease | None:
+    def _extending(self, lease: Lease, changes: dict[str, str]) -> Any:
         # A write that changes nothing keeps its version, and the wall clock may stand still.
         notes = {TOKEN: str(lease.version)} | lease.notes | changes | {WRITE: str(lease.version)}
         spec = lease.raw["spec"] | {"renewTime": _timestamp()}
-        return self._write({"metadata": lease.raw["metadata"] | {"annotations": notes}, "spec": spec}, deadline)
+        metadata = lease.raw["metadata"] | {"annotations": notes}
+        metadata.pop("ownerReferences", None)  # as in `_write`
+        return {"metadata": metadata, "spec": spec}
 
     def _vacate(self, lease: Lease, deadline: float) -> object:
         """Deletes the Lease, unless it must stay for its value."""
@@ -205,15 +221,16 @@ class KubernetesBackend(Backend):
         notes = {name: text for name, text in lease.notes.items() if name not in (CLAIM, TOKEN, WRITE)}
         return self._write({"metadata": metadata | {"labels": labels, "annotations": notes}, "spec": {}}, deadline)
 
-    def _write(self, body: Any, deadline: float) -> Lease | None:
+    def _write(self, body: Any, deadline: float, *, urgent: bool = False) -> Lease | None:
         body["metadata"].pop("ownerReferences", None)  # the garbage collector deletes a Lease with its owner
         # An update would create a Lease that has been deleted, if it did not carry the old one's uid.
         if "uid" in body["metadata"]:
-            raw = self._api.call("PUT", f"/{body['metadata']['name']}", deadline, body, urgent=True)
+            raw = self._api.call("PUT", f"/{body['metadata']['name']}", deadline, body, urgent=urgent)
         else:
             raw = self._api.call("POST", "", deadline, body)
-        if not raw:
-            return None
+        return self._note_written(raw) if raw else None
+
+    def _note_written(self, raw: Any) -> Lease:
         lease = Lease.parse(raw)
         if record := lease.record:
             self._written[record.id] = lease
@@ -263,7 +280,7 @@ def _timestamp() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
-def _for_each(items: Sequence[Any], action: Callable[[Any], object]) -> None:
+def _for_each(items: Sequence[Any], action: Callable[[Any], object], per_writer: int) -> None:
     """Each Lease takes a request of its own, so many are written side by side. Raises the first error."""
     pending, errors = iter(list(items)), []
 
@@ -275,9 +292,11 @@ def _for_each(items: Sequence[Any], action: Callable[[Any], object]) -> None:
             errors.append(error)
 
     # An executor would refuse work once the main thread has ended, while other threads may still hold leases.
-    writers = [threading.Thread(target=work, daemon=True) for _ in range(min(_WRITERS, len(items) // 8))]
-    for writer in writers:
-        writer.start()
+    writers: list[threading.Thread] = []
+    with contextlib.suppress(RuntimeError):  # no thread to spare, so fewer do the work
+        while len(writers) < min(_WRITERS, (len(items) - 1) // per_writer):
+            (writer := threading.Thread(target=work, daemon=True)).start()
+            writers.append(writer)
     work()
     for writer in writers:
         writer.join()

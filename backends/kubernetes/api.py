@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 from typing import Any
@@ -17,6 +17,7 @@ from ..transport.streams import CONNECT_TIMEOUT, SILENCE, Stream
 from .credentials import Access, Credentials
 
 VERBS = ("get", "list", "watch", "create", "update", "delete")
+_LEASES = "/apis/coordination.k8s.io/v1/namespaces/%s/leases"
 _JSON = "Content-Type: application/json\r\nUser-Agent: leaderlib\r\n"
 
 
@@ -42,13 +43,27 @@ class LeaseApi:
             lease["age"] = _age(lease, reply)
         return found
 
+    def update_all(self, leases: Sequence[Any], deadline: float, *, reserve: bool) -> list[Any]:
+        """For a renewal, in one round trip. Returns those that were written. `call` can tell why others were not."""
+        access = self._credentials.latest(deadline)
+        folder = access.prefix + _LEASES % (self._namespace or access.namespace)
+        headers = access.headers + _JSON
+        requests = [("PUT", f"{folder}/{each['metadata']['name']}", headers, json.dumps(each)) for each in leases]
+        try:
+            replies = self._client(access).pipeline(requests, deadline, reserve=reserve)
+        except ConfigError:  # TLS, and a plugin may have a newer certificate
+            self._credentials.doubt(access)
+            raise
+        found = ((parse_object(reply.body), reply) for reply in replies if reply.status == 200)
+        return [raw | {"age": _age(raw, reply)} for raw, reply in found if raw.get("kind") == "Lease"]
+
     def events(self, selector: str, stream: Stream) -> Iterator[tuple[str, Any]]:
         """What exists now, and then each change. Starting from the present needs no history."""
         deadline = now() + CONNECT_TIMEOUT
         access = self._credentials.get(deadline)
         path = f"{access.prefix}{self._leases(deadline)}?watch=true&{selector}"
         with self._client(access).stream(deadline) as connection, stream.over(connection):
-            connection.send("GET", path, access.headers + _JSON, "", deadline)
+            connection.send([("GET", path, access.headers + _JSON, "")], deadline)
             if (status := connection.status(deadline)) == 401:
                 self._credentials.get(deadline, refused=access)
                 return
@@ -105,7 +120,7 @@ class LeaseApi:
             client.forked()
 
     def _leases(self, deadline: float) -> str:
-        return f"/apis/coordination.k8s.io/v1/namespaces/{self.namespace(deadline)}/leases"
+        return _LEASES % self.namespace(deadline)
 
     def _client(self, access: Access) -> HttpClient:
         if not (client := self._clients.get(access.endpoint)):

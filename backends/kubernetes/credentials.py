@@ -75,6 +75,11 @@ class Credentials:
                 return access
             raise
 
+    def latest(self, deadline: float) -> Access:
+        """Like `get`, but with no look at the files, which releases the GIL. The next call of `get` takes one."""
+        access = self._access
+        return access if access and access.versions else self.get(deadline)
+
     def doubt(self, access: Access) -> None:
         """Load them again before the next request."""
         with self._lock:

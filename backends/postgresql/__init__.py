@@ -28,12 +28,13 @@ from leaderlib.errors import ConfigError
 from leaderlib.url import Url
 
 from .. import restart_guard
+from ..transport.claims import need_own_connection
 from . import statements
 from .connection import Row
 from .database import Database, Parameters
 from .diagnosis import diagnose
 from .generations import RAISE_AGE, RECORD_SILENCE, Generation, Generations, generation_of, offset_of
-from .pool import Pool
+from .pool import Pool, Priority
 from .watches import Watches
 
 
@@ -59,24 +60,27 @@ class PostgreSQLBackend(Backend):
         self._start()
 
     def open(self, deadline: float) -> Grant:
-        generation = self._generations.latest or self._generations.current(deadline)
+        generation = self._generations.latest or self._generations.current(deadline, Priority.URGENT)
         while True:
             session = generation.new_session()
             fields = {"session": session, "generation": generation.id, "ttl": f"{self.ttl:f} seconds"}
-            if self._database.write(statements.OPEN + statements.SWEEP, fields, deadline, urgent=True)[0]:
+            if self._database.write(statements.OPEN + statements.SWEEP, fields, deadline, priority=Priority.URGENT)[0]:
                 # A standby may miss every trace of this session, so its successor can only wait for the guard.
                 guard = self._generations.guard
                 warning = restart_guard.warning(restart_guard.mismatch(guard, self.ttl, generation.guard))
                 return Grant(session, self.ttl, recovery=guard, warning=warning)
-            generation = self._generations.current(deadline)
+            generation = self._generations.current(deadline, Priority.URGENT)
 
     def renew(self, session: str, claims: Sequence[Claim], deadline: float) -> Collection[str]:
-        _, ((standing,),) = self._write_as(session, statements.RENEW, statements.STANDING, {}, deadline, urgent=True)
+        if not (reserve := need_own_connection(claims)):
+            self._pool.unreserve()
+        priority = Priority.RESERVED if reserve else Priority.URGENT
+        _, ((standing,),) = self._write_as(session, statements.RENEW, statements.STANDING, {}, deadline, priority)
         return set(standing.split())
 
     def survey(self, evidence: Mapping[str, Evidence], deadline: float) -> Sequence[Survey]:
-        while not (row := self._database.read(statements.SURVEY, {}, deadline, urgent=True)[0])[0]:
-            self._generations.current(deadline)
+        while not (row := self._database.read(statements.SURVEY, {}, deadline, priority=Priority.URGENT)[0])[0]:
+            self._generations.current(deadline, Priority.URGENT)
         generation = Generation.parse(row[0])
         sessions = [(float(ttl), oldest, newest) for ttl, oldest, newest in json.loads(row[1] or "[]")]
         age, expired, witnessed = evidence.get(generation.era) or Evidence(0, {})
@@ -91,17 +95,17 @@ class PostgreSQLBackend(Backend):
         if writes:
             fields = {"generation": generation.id, "era": generation.era, "age": f"{age:f}"}
             fields |= {"expired": json.dumps(dict(expired)), "silence": json.dumps(silence)}
-            self._database.write(writes, fields, deadline, urgent=True)
+            self._database.write(writes, fields, deadline, priority=Priority.URGENT)
         stamp = max((newest for *_, newest in sessions), default=0)
         return [Survey(generation.era, generation.age, stamp, [ttl for ttl, *_ in sessions], silence)]
 
     def close(self, session: str, deadline: float) -> None:
-        self._database.write(statements.CLOSE, {"session": session}, deadline, urgent=True)
+        self._database.write(statements.CLOSE, {"session": session}, deadline, priority=Priority.URGENT)
 
     def claim(self, claim: Claim, unless: str | None, deadline: float) -> Record | None:
         generation = self._generations.latest
         if not generation or generation.wait_left or generation.id != generation_of(claim.session):
-            generation = self._check_generation(claim.session, deadline)
+            generation = self._check_generation(claim.session, deadline, Priority.ORDINARY)
         waiting = bool(generation.wait_left) and not claim.shared
         fields = self._row_key(claim) | {
             "namespace": self.namespace,
@@ -158,6 +162,9 @@ class PostgreSQLBackend(Backend):
     def unwatch(self, topic: str) -> None:
         self._watches.watcher.remove(topic)
 
+    def resume_watches(self) -> None:
+        self._watches.watcher.resume()
+
     def diagnose(self, deadline: float) -> list[Finding]:
         connection = self._pool.connect(deadline)
         self._pool.discard(connection)
@@ -185,21 +192,27 @@ class PostgreSQLBackend(Backend):
         return {"hash": self._hash(claim.key), "seat": claim.id if claim.shared else "", "id": claim.id}
 
     def _write_as(
-        self, session: str, script: str, then: str, fields: Parameters, deadline: float, *, urgent: bool = False
+        self,
+        session: str,
+        script: str,
+        then: str,
+        fields: Parameters,
+        deadline: float,
+        priority: Priority = Priority.ORDINARY,
     ) -> list[list[Row]]:
         """Run a script that ends with no rows unless the session stands and the record of its generation is current."""
         fields = {**fields, "session": session, "generation": generation_of(session)}
-        answers = self._database.write(script, fields, deadline, then=then, urgent=urgent)
+        answers = self._database.write(script, fields, deadline, then=then, priority=priority)
         if not answers[-2]:  # perhaps the server has only restarted
-            self._check_generation(session, deadline)
-            answers = self._database.write(script, fields, deadline, then=then, urgent=urgent)
+            self._check_generation(session, deadline, priority)
+            answers = self._database.write(script, fields, deadline, then=then, priority=priority)
         if not answers[-2]:
             raise SessionGone
         return answers
 
-    def _check_generation(self, session: str, deadline: float) -> Generation:
+    def _check_generation(self, session: str, deadline: float, priority: Priority) -> Generation:
         # A rewind may have brought back claims that the session has released, so it cannot go on.
-        if (generation := self._generations.current(deadline)).id != generation_of(session):
+        if (generation := self._generations.current(deadline, priority)).id != generation_of(session):
             raise SessionGone
         return generation
 

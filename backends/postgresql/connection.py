@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import os
 import select
+import sys
 from contextlib import suppress
 from functools import partial
 
 import psycopg
 from psycopg import pq
 
-from leaderlib.clock import now
+from leaderlib.clock import note_progress, now
 from leaderlib.url import Endpoint
 
-from ..transport.polling import new_poll
+from ..transport.sockets import quick_replies, wait_for
+from ..transport.syscalls import c_function, readable
 
 Row = tuple[str, ...]
+
+# psycopg releases the GIL around these two, which never wait, and a reply takes a dozen calls of the second.
+_LIBRARY = None if pq.__impl__ == "python" else sys.modules[pq.PGconn.__module__].__file__
+_send_query = c_function(_LIBRARY, "PQsendQuery", "int", "void_p", "char_p") if _LIBRARY else None
+_is_busy = c_function(_LIBRARY, "PQisBusy", "int", "void_p") if _LIBRARY else None
 
 
 class Connection:
@@ -54,14 +61,21 @@ class Connection:
             name.encode(): b"NULL" if value is None else self._escape(str(value).encode())
             for name, value in parameters.items()
         }
-        self._pq.send_query(script.encode() % literals if literals else script.encode())
+        query, pointer = script.encode() % literals if literals else script.encode(), self._pq.pgconn_ptr
+        if not _send_query:
+            self._pq.send_query(query)
+        elif not _send_query(pointer, query):
+            raise psycopg.OperationalError(self._pq.error_message.decode(errors="replace"))
+        note_progress(deadline)
+        sent_at = now()
         while self._pq.flush():
             self._await(select.POLLIN | select.POLLOUT, deadline)
             self._pq.consume_input()
         answers, failure = [], None
         while True:
-            while self._pq.is_busy():
-                self._await(select.POLLIN, deadline)
+            while _is_busy(pointer) if _is_busy else self._pq.is_busy():
+                if not quick_replies([self.socket], sent_at, deadline):
+                    self._await(select.POLLIN, deadline)
                 self._pq.consume_input()
             if not (result := self._pq.get_result()):
                 break
@@ -83,7 +97,7 @@ class Connection:
     @property
     def hung_up(self) -> bool:
         """An idle connection has something to read only when the server has closed it."""
-        return self._ready(select.POLLIN, 0)
+        return bool(readable([self.socket]))
 
     def close(self) -> None:
         self._pq.finish()
@@ -94,13 +108,7 @@ class Connection:
             os.close(self._pq.socket)
 
     def _await(self, events: int, deadline: float) -> None:
-        if not self._ready(events, max(deadline - now(), 0)):
-            raise TimeoutError
-
-    def _ready(self, events: int, seconds: float) -> bool:
-        poll = new_poll()
-        poll.register(self._pq.socket, events)
-        return bool(poll.poll(seconds * 1000))
+        wait_for(self._pq.socket, events, deadline)
 
 
 def _rows(result: pq.abc.PGresult) -> list[Row]:

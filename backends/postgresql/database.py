@@ -8,13 +8,13 @@ from collections.abc import Mapping
 import psycopg
 from psycopg import errors
 
-from leaderlib.clock import now
+from leaderlib.clock import seconds_left
 from leaderlib.contract import Refused, SessionGone
 from leaderlib.errors import ConfigError, Unavailable
 
 from . import schema
 from .connection import Row
-from .pool import Pool
+from .pool import Pool, Priority
 
 Parameters = Mapping[str, object]
 
@@ -44,27 +44,35 @@ class Database:
         self._pool = pool
         self._schema = schema
 
-    def read(self, query: str, parameters: Parameters, deadline: float, *, urgent: bool = False) -> list[Row]:
+    def read(
+        self, query: str, parameters: Parameters, deadline: float, *, priority: Priority = Priority.ORDINARY
+    ) -> list[Row]:
         """The rows of the last statement."""
-        return self._run(_IMPATIENT + query, deadline, urgent, parameters)[-1]
+        return self._run(_IMPATIENT + query, deadline, priority, parameters)[-1]
 
     def write(
-        self, statements: str, parameters: Parameters, deadline: float, *, then: str = "", urgent: bool = False
+        self,
+        statements: str,
+        parameters: Parameters,
+        deadline: float,
+        *,
+        then: str = "",
+        priority: Priority = Priority.ORDINARY,
     ) -> list[list[Row]]:
         """Commit the statements, and give the rows of each that has any, followed by those of the query `then`.
 
         Anything large belongs in `then`, since a client that stopped reading before the commit would keep the locks.
         """
-        return self._run(f"{_BEGIN} {statements} COMMIT; {then}", deadline, urgent, parameters)[1:]
+        return self._run(f"{_BEGIN} {statements} COMMIT; {then}", deadline, priority, parameters)[1:]
 
     def _qualify(self, sql: str) -> str:
         # Not the search path, by which two users could find two sets of tables and exclude nobody.
         return sql.replace("public.", f'"{self._schema}".')
 
-    def _run(self, script: str, deadline: float, urgent: bool, parameters: Parameters) -> list[list[Row]]:
+    def _run(self, script: str, deadline: float, priority: Priority, parameters: Parameters) -> list[list[Row]]:
         def run(script: str) -> list[list[Row]]:
-            patience = f"{max(min(deadline - now(), _LONGEST_LOCK_WAIT) * 1000, 1):.0f}ms"
-            return self._pool.run(self._qualify(script), deadline, urgent=urgent, patience=patience, **parameters)
+            patience = f"{max(min(seconds_left(deadline), _LONGEST_LOCK_WAIT) * 1000, 1):.0f}ms"
+            return self._pool.run(self._qualify(script), deadline, priority, patience=patience, **parameters)
 
         try:
             try:

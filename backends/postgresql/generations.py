@@ -22,6 +22,7 @@ from leaderlib.errors import ConfigError, LeaderlibError
 
 from . import schema
 from .database import Database
+from .pool import Priority
 
 _TIMELINE = "left(pg_walfile_name('0/1'), 8)"
 _STARTED = "(extract(epoch FROM pg_postmaster_start_time()) * 1000000)::bigint"
@@ -191,30 +192,30 @@ class Generations:
         self.latest: Generation | None = None
         """Perhaps outdated."""
 
-    def current(self, deadline: float) -> Generation:
+    def current(self, deadline: float, priority: Priority = Priority.ORDINARY) -> Generation:
         """Brings the record up to date, if the server's state has changed or our guard is not in it."""
         while True:
-            for (record,) in self._database.read(CURRENT, {}, deadline, urgent=True):
+            for (record,) in self._database.read(CURRENT, {}, deadline, priority=priority):
                 if (generation := Generation.parse(record)).guard >= self.guard:
                     self.latest = generation
                     return generation
-            self._update(deadline)
+            self._update(deadline, priority)
 
-    def facts(self, deadline: float) -> Facts:
+    def facts(self, deadline: float, priority: Priority = Priority.ORDINARY) -> Facts:
         try:
-            rows = self._database.read(_FACTS.format(history=_HISTORY), {}, deadline, urgent=True)
+            rows = self._database.read(_FACTS.format(history=_HISTORY), {}, deadline, priority=priority)
         except LeaderlibError as error:
             if not isinstance(error.__cause__, _REFUSED_FUNCTION):
                 raise
-            rows = self._database.read(_FACTS.format(history=_HIDDEN_HISTORY), {}, deadline, urgent=True)
+            rows = self._database.read(_FACTS.format(history=_HIDDEN_HISTORY), {}, deadline, priority=priority)
         return Facts(**json.loads(rows[0][0]))
 
-    def _update(self, deadline: float) -> None:
-        facts = self.facts(deadline)
+    def _update(self, deadline: float, priority: Priority) -> None:
+        facts = self.facts(deadline, priority)
         if not facts.protected and facts.may_create:
             with suppress(ConfigError):  # half of it is another user's, which `doctor` reports
-                self._database.write(schema.PROTECT, {}, deadline, urgent=True)
-        ((row,),) = self._database.write(_DRAW, {"id": os.urandom(16).hex()}, deadline, urgent=True)
+                self._database.write(schema.PROTECT, {}, deadline, priority=priority)
+        ((row,),) = self._database.write(_DRAW, {"id": os.urandom(16).hex()}, deadline, priority=priority)
         drawn, microseconds = map(int, row)
         old = Generation.parse(facts.record) if facts.record else None
         # Tokens are drawn far more slowly than microseconds pass, so the clock is ahead of any that were lost.
@@ -230,7 +231,7 @@ class Generations:
             "before": facts.record,
             "floor": floor - new.offset if facts.may_advance else 0,
         }
-        self._database.write(_REPLACE, fields, deadline, urgent=True)
+        self._database.write(_REPLACE, fields, deadline, priority=priority)
 
     def _successor(self, old: Generation | None, facts: Facts, jump: int) -> Generation:
         cause = _loss_since(old, facts) if old else self._loss_of_record(facts)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from contextlib import suppress
+from enum import Enum
 
 import psycopg
 from psycopg import errors, pq
@@ -14,9 +14,9 @@ from leaderlib.contract import Refused, RefusedForNow
 from leaderlib.errors import ConfigError, Unavailable
 from leaderlib.url import Endpoint, Url
 
-from ..transport.limit import ConcurrencyLimit
+from ..transport.limit import ConcurrencyLimit, pop
+from ..transport.resolver import resolve
 from ..transport.rotation import Rotation
-from ..transport.sockets import resolve
 from .connection import Connection, Row
 
 _SIZE = 4
@@ -38,6 +38,13 @@ _CURES = {
     "does not support SSL|SSL required": "make the URL's TLS options agree with the server's",
     "invalid .*(value|option|argument)|unsupported startup|unrecognized configuration": "correct the URL's options",
 }
+_SHORTAGE = "oo many open files|annot allocate memory|out of memory"  # such as in reading a certificate
+
+
+class Priority(Enum):
+    ORDINARY = "waits for one of a few connections"
+    URGENT = "never waits for a free connection"
+    RESERVED = "is urgent, and keeps its connection for the next such call"
 
 
 class Pool:
@@ -63,11 +70,14 @@ class Pool:
         self._idle: list[Connection] = []
         self.forked()
 
-    def run(self, script: str, deadline: float, *, urgent: bool = False, **parameters: object) -> list[list[Row]]:
-        """An `urgent` call never waits for a free connection."""
-        if urgent:
-            return self._run(script, deadline, parameters)
-        return self._limit.run(deadline, self._run, script, deadline, parameters)
+    def run(self, script: str, deadline: float, priority: Priority, **parameters: object) -> list[list[Row]]:
+        if priority is Priority.ORDINARY:
+            return self._limit.run(deadline, self._run, script, deadline, parameters, False)
+        return self._run(script, deadline, parameters, priority is Priority.RESERVED)
+
+    def unreserve(self) -> None:
+        while connection := pop(self._reserved):
+            self._idle.append(connection)
 
     def run_on(self, connection: Connection, script: str, deadline: float, **parameters: object) -> list[list[Row]]:
         """Closes the connection on any failure, since it may be inside a transaction or a reply."""
@@ -116,6 +126,7 @@ class Pool:
         connection.close()
 
     def disconnect(self) -> None:
+        self.unreserve()
         idle, self._idle = self._idle, []
         self._drain(idle)
 
@@ -123,15 +134,17 @@ class Pool:
         while self._open:
             self._open.pop().forget()
         self._idle = []
+        self._reserved: list[Connection] = []
         self._limit = ConcurrencyLimit(_SIZE, self._rotation.name)
 
-    def _run(self, script: str, deadline: float, parameters: dict[str, object]) -> list[list[Row]]:
+    def _run(self, script: str, deadline: float, parameters: dict[str, object], reserve: bool) -> list[list[Row]]:
         idle = self._idle
-        connection = self._take_idle() or self.connect(deadline)
+        home = self._reserved if reserve else idle
+        connection = self._take(home) or self._take(idle) or self.connect(deadline)
         rows = self.run_on(connection, script, deadline, **parameters)
-        idle.append(connection)
+        home.append(connection)
         if idle is not self._idle:  # disconnected meanwhile
-            self._drain(idle)
+            self._drain(home)
         return rows
 
     def _dial(self, endpoint: Endpoint, deadline: float) -> Connection:
@@ -146,21 +159,18 @@ class Pool:
         except psycopg.Error as error:
             reason = _reason(error)
             for symptom, cure in _CURES.items():
-                if re.search(symptom, reason):
+                if re.search(symptom, reason) and not re.search(_SHORTAGE, reason):
                     raise ConfigError(f"cannot log in to PostgreSQL at {endpoint} ({reason}): {cure}") from error
             raise ConnectionError(reason) from error
 
-    def _take_idle(self) -> Connection | None:
-        with suppress(IndexError):
-            while (connection := self._idle.pop()).hung_up:
-                self.discard(connection)
-            return connection
-        return None
+    def _take(self, idle: list[Connection]) -> Connection | None:
+        while (connection := pop(idle)) and connection.hung_up:
+            self.discard(connection)
+        return connection
 
     def _drain(self, idle: list[Connection]) -> None:
-        with suppress(IndexError):
-            while True:
-                self.discard(idle.pop())
+        while connection := pop(idle):
+            self.discard(connection)
 
 
 def _reason(error: BaseException) -> str:

@@ -44,10 +44,10 @@ class _Nodes(Discovery):
 
     def __init__(self, url: Url) -> None:
         chosen = chosen_replicas(url)
-        super().__init__(1 if chosen is None else chosen)
+        self._seeds = url.endpoints(6379)
+        super().__init__(", ".join(map(str, self._seeds)), 1 if chosen is None else chosen)
         self._automatic = chosen is None
         self._server_at = partial(Server.at, url=url, login=login(url.username, url.password))
-        self._seeds = url.endpoints(6379)
         self._endpoints = {str(seed): seed for seed in self._seeds}
         self._sources = DiscoveryServers([self._server_at(seed) for seed in self._seeds])
         self.slot = 0

@@ -1,16 +1,14 @@
 """One connection to one server, and what its failures mean.
 
-redis-py opens the socket. From then on hiredis packs and parses on it directly, because redis-py's client costs more
-than the round trip does, has no deadline for a call, and cannot wait for several servers at once.
+hiredis packs and parses on the socket directly, because redis-py's client costs more than the round trip does, has no
+deadline for a call, and cannot wait for several servers at once. redis-py opens the socket of a user's client.
 """
 
 from __future__ import annotations
 
 import contextlib
 import re
-import select
 import socket
-import ssl
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -18,20 +16,17 @@ from typing import Any
 import hiredis
 import redis
 
-from leaderlib.clock import now, time_left
+from leaderlib.clock import time_left
 from leaderlib.contract import RefusedForNow
 from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
 from leaderlib.url import Endpoint, Url
 
 from ..transport.failures import tls_refusal, unreachable
-from ..transport.polling import Poll, new_poll
-from ..transport.sockets import connect
+from ..transport.sockets import NonBlockingSocket, connect
 from .scripts import Command
 
 pack: Callable[[Any], bytes] = hiredis.pack_command
-_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _UnixConnection: Any = redis.UnixDomainSocketConnection  # its annotations make it look abstract
-_TLS_RECORD = 16384  # a read of this size leaves nothing in OpenSSL's buffer, where poll would not see it
 
 _LOGIN = "check the user and password"
 _CURES = {
@@ -49,11 +44,11 @@ _FULL = {r"\bOOM\b": "free some of its memory, or raise maxmemory", "MISCONF": "
 
 
 class Server:
-    """How to reach one server. `connection` makes a redis-py Connection, given its timeouts."""
+    """How to reach one server. `dial` opens a socket to it by a deadline."""
 
-    def __init__(self, name: str, connection: Callable[..., Any], login: Sequence[Command] = ()) -> None:
+    def __init__(self, name: str, dial: Callable[[float], socket.socket], login: Sequence[Command] = ()) -> None:
         self.name = name
-        self._connection = connection
+        self._dial = dial
         self._login = login
 
     def __str__(self) -> str:
@@ -62,12 +57,11 @@ class Server:
     @classmethod
     def at(cls, endpoint: Endpoint | str, url: Url, login: Sequence[Command]) -> Server:
         """The server at an endpoint, or at the path of a Unix socket."""
-        if isinstance(endpoint, str):
-            connection: Callable[..., Any] = partial(_UnixConnection, path=endpoint)
-        else:
-            connection = partial(_TcpConnection, url, host=endpoint.host, port=endpoint.port)
         # The login travels with the first request, which saves round trips and keeps it inside the deadline.
-        return cls(str(endpoint), partial(connection, protocol=2, redis_connect_func=lambda _: None), login)
+        if isinstance(endpoint, str):
+            unix = partial(_UnixConnection, path=endpoint, protocol=2, redis_connect_func=lambda _: None)
+            return cls(endpoint, partial(_dial_with_redis_py, unix), login)
+        return cls(str(endpoint), partial(_dial, endpoint, url), login)
 
     @classmethod
     def of(cls, pool: redis.ConnectionPool, endpoint: Endpoint | None = None) -> Server:
@@ -82,18 +76,15 @@ class Server:
             kind = redis.SSLConnection if issubclass(kind, redis.SSLConnection) else redis.Connection
             options |= endpoint._asdict()
         name = options.get("path") or Endpoint(options.get("host", "localhost"), options.get("port", 6379))
-        return cls(str(name), partial(kind, **options, protocol=2))
+        return cls(str(name), partial(_dial_with_redis_py, partial(kind, **options, protocol=2)))
 
     def connect(self, commands: Sequence[Command], deadline: float) -> tuple[Connection, list[Any]]:
         """A new connection that is logged in, and the replies to its first commands."""
-        left = time_left(deadline)
-        opener = self._connection(socket_connect_timeout=left, socket_timeout=left)
+        time_left(deadline)
         try:
-            opener.connect()
+            connection = Connection(self, self._dial(deadline))
         except (redis.RedisError, OSError) as error:
             raise self.failure(error) from error
-        connection = Connection(self, opener._sock)
-        opener._sock = None  # or redis-py would shut it when its own object is collected
         try:
             return connection, connection.ask([*self._login, *commands], deadline)[len(self._login) :]
         except BaseException:
@@ -137,12 +128,12 @@ class Connection:
         self.server = server
         self.pool: list[Connection] = []
         """Where it lies while it is idle."""
+        self.is_new = True
+        """Until it has been idle."""
         self.fd = sock.fileno()
         self._socket = sock
-        sock.setblocking(False)
+        self._io = NonBlockingSocket(sock)
         self._reader = hiredis.Reader(encoding="utf-8", errors="replace")
-        self._readable = new_poll()
-        self._readable.register(self.fd, select.POLLIN)
 
     def call(self, command: Command, deadline: float) -> Any:
         self.send(pack(command), deadline)
@@ -154,32 +145,23 @@ class Connection:
         return [self._reply(deadline) for _ in commands]
 
     def send(self, request: bytes, deadline: float) -> None:
-        while True:
-            try:
-                request = request[self._socket.send(request) :]
-            except _WOULD_BLOCK:
-                pass
-            except OSError as error:
-                with contextlib.suppress(Unavailable):
-                    self.receive()  # a server that refused the client's certificate said so before it hung up
-                raise self.server.failure(error) from error
-            if not request:
-                return
-            writable = new_poll()
-            writable.register(self.fd, select.POLLOUT)
-            self._wait(writable, deadline)
-
-    def receive(self) -> None:
-        """Take in what has arrived, without waiting."""
         try:
-            data = self._socket.recv(_TLS_RECORD)
-            if not data:
+            self._io.send(request, deadline)
+        except OSError as error:
+            with contextlib.suppress(Unavailable):
+                self.receive()  # a server that refused the client's certificate said so before it hung up
+            raise self.server.failure(error) from error
+
+    def receive(self, deadline: float | None = None) -> None:
+        """Take in what has arrived. Only with a deadline does it wait for something to arrive."""
+        try:
+            data = self._io.read() if deadline is None else self._io.receive(deadline)
+            if data == b"":
                 raise ConnectionError("connection closed")
-        except _WOULD_BLOCK:
-            return
         except OSError as error:
             raise self.server.failure(error) from error
-        self._reader.feed(data)
+        if data:
+            self._reader.feed(data)
 
     def take(self) -> Any:
         """The next reply that was received whole, or False."""
@@ -198,29 +180,25 @@ class Connection:
 
     def _reply(self, deadline: float) -> Any:
         while (reply := self.take()) is False:
-            self._wait(self._readable, deadline)
-            self.receive()
+            self.receive(deadline)
         return reply
 
-    def _wait(self, ready: Poll, deadline: float) -> None:
-        left = deadline - now()
-        if not ready.poll(left * 1000 if left > 0 else 0):
-            raise unreachable(str(self.server), TimeoutError())
+
+def _dial(endpoint: Endpoint, url: Url, deadline: float) -> socket.socket:
+    """redis-py would look the host up with no deadline, and trust the system's authorities beside `?ca=`."""
+    tls = url.tls_context() if uses_tls(url) else None  # read each time, since certificates rotate
+    sock = connect(endpoint, tls, deadline)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    return sock
 
 
-class _TcpConnection(redis.Connection):
-    """redis-py's own would look the host up with no deadline, and trust the system's authorities beside `?ca=`."""
-
-    def __init__(self, url: Url, **options: Any) -> None:
-        super().__init__(**options)  # type: ignore[no-untyped-call]
-        self._url = url
-
-    def _connect(self) -> socket.socket:
-        deadline = now() + (self.socket_connect_timeout or 0)
-        tls = self._url.tls_context() if uses_tls(self._url) else None  # read each time, since certificates rotate
-        sock = connect(Endpoint(self.host, self.port), tls, deadline)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        return sock
+def _dial_with_redis_py(make: Callable[..., Any], deadline: float) -> socket.socket:
+    left = time_left(deadline)
+    theirs = make(socket_connect_timeout=left, socket_timeout=left)
+    theirs.connect()
+    sock: socket.socket = theirs._sock
+    theirs._sock = None  # or redis-py would shut it when its own object is collected
+    return sock
 
 
 def uses_tls(url: Url) -> bool:

@@ -6,10 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from leaderlib.clock import now, time_left
+from leaderlib.clock import note_progress, seconds_left
 from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
 from leaderlib.url import Url
 
+from ..transport.sockets import share
 from .connection import Server
 
 T = TypeVar("T")
@@ -21,7 +22,8 @@ class Discovery(ABC):
     cure = ""
     """For too few acknowledgements."""
 
-    def __init__(self, replicas: int) -> None:
+    def __init__(self, name: str, replicas: int) -> None:
+        self.name = f"Redis at {name}"
         self.replicas = replicas
         self._primary: Server | None = None
 
@@ -34,6 +36,10 @@ class Discovery(ABC):
         primary = self._primary = self._primary or self._find(deadline)
         return primary
 
+    def has_moved_from(self, server: Server) -> bool:
+        """As far as is known, with no request."""
+        return (self._primary or server).name != server.name
+
     def forget(self) -> None:
         self._primary = None
 
@@ -41,10 +47,16 @@ class Discovery(ABC):
         """Called before each renewal, for a service in which a deposed primary can still be acknowledged."""
         return
 
+    def disconnect(self) -> None:
+        return
+
+    def forked(self) -> None:
+        return
+
 
 class OneAddress(Discovery):
     def __init__(self, server: Server, replicas: int) -> None:
-        super().__init__(replicas)
+        super().__init__(server.name, replicas)
         self._server = server
 
     def _find(self, deadline: float) -> Server:
@@ -61,11 +73,16 @@ class DiscoveryServers:
         """One answer after another, for as long as the caller wants more. Raises when they run out."""
         failures: list[LeaderlibError] = []
         for untried, source in zip(range(len(self.servers), 0, -1), self.servers, strict=False):
+            if failures and not seconds_left(deadline):
+                break  # the next attempt begins with those that are left
             try:
-                yield ask(source, now() + time_left(deadline) / min(untried, 2))
+                answer = ask(source, share(deadline, min(untried, 2)))
             except LeaderlibError as error:
                 failures.append(error)
                 self.ask_last(source)
+            else:
+                note_progress(deadline)
+                yield answer
         if refusal := next((error for error in failures if isinstance(error, ConfigError)), None):
             raise refusal
         reasons = dict.fromkeys(filter(None, [lack, *map(str, failures)]))

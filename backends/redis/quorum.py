@@ -8,13 +8,18 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from leaderlib.clock import now
+from leaderlib.clock import SlidingDeadline, note_progress, now, seconds_left
 from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
 
 from ..transport.failures import unreachable
 from ..transport.polling import new_poll
+from ..transport.sockets import HELD_UP, quick_replies
+from ..transport.syscalls import readable
 from .connection import Connection, Server, pack
 from .scripts import Command
+
+Request = Command | list[Command]
+"""A list is sent in one write, and gets a list of replies."""
 
 _PATIENCE = 0.1
 """How long the rest are waited for once a majority has answered. One that takes longer is dropped."""
@@ -38,8 +43,13 @@ class Member:
     def dial(self, *, urgently: bool) -> None:
         if not self.dialling and (urgently or now() > self._dialled_at + _REDIAL):
             self._dialled_at = now()
-            self.dialling = Future()
-            threading.Thread(target=self._dial, args=[self.dialling], name="leaderlib-redis-dial", daemon=True).start()
+            dialling: Future[Connection] = Future()
+            try:
+                threading.Thread(target=self._dial, args=[dialling], name="leaderlib-redis-dial", daemon=True).start()
+            except RuntimeError as error:  # the others may be enough
+                self.failure = unreachable(str(self.server), error)
+            else:
+                self.dialling = dialling
 
     def pick_up(self) -> None:
         if self.dialling and self.dialling.done():
@@ -56,9 +66,35 @@ class Member:
 
     def _dial(self, result: Future[Connection]) -> None:
         try:
-            result.set_result(self._admit(self.server, now() + _DIAL_TIMEOUT))
+            result.set_result(
+                self._admit(self.server, SlidingDeadline(now(), _DIAL_TIMEOUT, now() + 5 * _DIAL_TIMEOUT))
+            )
         except Exception as error:
             result.set_exception(error)
+
+
+class _Asked:
+    """A request that has been sent to one member."""
+
+    def __init__(self, member: Member, connection: Connection, request: Request, deadline: float) -> None:
+        self.member = member
+        self._connection = connection
+        self._request = request
+        self._replies: list[Any] = []
+        data = b"".join(map(pack, request)) if isinstance(request, list) else pack(request)
+        connection.send(data, now() + min(seconds_left(deadline), 5 * _PATIENCE))
+        note_progress(deadline)
+
+    def reply(self) -> Any:
+        """False until all of it has arrived."""
+        self._connection.receive()
+        if not isinstance(self._request, list):
+            return self._connection.take()
+        while len(self._replies) < len(self._request):
+            if (reply := self._connection.take()) is False:
+                return False
+            self._replies.append(reply)
+        return self._replies
 
 
 class Quorum:
@@ -67,16 +103,20 @@ class Quorum:
     def __init__(self, servers: Sequence[Server], admit: Callable[[Server, float], Connection]) -> None:
         self.members = [Member(server, admit) for server in servers]
         self.majority = len(servers) // 2 + 1
+        self._asked_at = 0.0
 
-    def ask(self, command: Command | Callable[[Server], Command], deadline: float) -> dict[Member, Any]:
+    def ask(self, command: Request | Callable[[Server], Request], deadline: float) -> dict[Member, Any]:
         """The replies of at least a majority, to one command or to one for each server."""
+        if now() > self._asked_at + HELD_UP:
+            self._drop_hung_up()
+        self._asked_at = now()
         replies = self._gather(self.members, command, self.majority, deadline)
         if len(replies) < self.majority:
             raise self.shortfall(f"only {len(replies)} of {len(self.members)} Redis servers answered")
         return replies
 
     def tell(
-        self, members: Sequence[Member], command: Command | Callable[[Server], Command], deadline: float
+        self, members: Sequence[Member], command: Request | Callable[[Server], Request], deadline: float
     ) -> dict[Member, Any]:
         """Ask some servers whose answers can be done without."""
         return self._gather([member for member in members if member.connection], command, 0, deadline)
@@ -97,49 +137,60 @@ class Quorum:
             if member.dialling:
                 member.dialling.add_done_callback(_hang_up)
 
+    def forked(self) -> None:
+        for member in self.members:
+            member.drop()
+
     def _gather(
-        self, members: Sequence[Member], command: Command | Callable[[Server], Command], needed: int, deadline: float
+        self, members: Sequence[Member], command: Request | Callable[[Server], Request], needed: int, deadline: float
     ) -> dict[Member, Any]:
         replies: dict[Member, Any] = {}
-        asked: dict[int, tuple[Member, Connection]] = {}
+        asked: dict[int, _Asked] = {}
         ready = new_poll()
-        unasked, lingering = members, False
+        unasked, lingering, sent_at, original = members, False, now(), deadline
         self._dial_absent(members, needed)
         while True:
             for member in unasked:
                 if connection := member.connection:
+                    request = command(member.server) if callable(command) else command
                     try:
-                        request = pack(command(member.server) if callable(command) else command)
-                        connection.send(request, min(deadline, now() + 5 * _PATIENCE))
+                        asked[connection.fd] = _Asked(member, connection, request, deadline)
                     except LeaderlibError as error:
                         member.drop(error)
                     else:
-                        asked[connection.fd] = member, connection
                         ready.register(connection.fd, select.POLLIN)
             unasked = unasked and [member for member in unasked if member.dialling]
             enough = len(replies) >= needed
             if not asked and not (unasked and any(not (enough and member.failure) for member in unasked)):
                 return replies
             if enough and not lingering:
-                deadline, lingering = min(deadline, now() + _PATIENCE), True
-            left = max(deadline - now(), 0)
-            for fd, _ in ready.poll(1000 * (min(left, _DIAL_POLL) if unasked else left)):
-                member, connection = asked[fd]
+                deadline, lingering = now() + min(seconds_left(deadline), _PATIENCE), True
+            left, started = seconds_left(deadline), now()
+            wait = min(left, _DIAL_POLL) if unasked else left
+            answering = quick_replies(asked, sent_at, original) or dict(ready.poll(1000 * wait))
+            for fd in list(asked if now() > started + HELD_UP else answering):
+                member = asked[fd].member
                 try:
-                    connection.receive()
-                    if (reply := connection.take()) is False:
+                    if (reply := asked[fd].reply()) is False:
                         continue
                     replies[member] = reply
+                    note_progress(deadline)
                 except LeaderlibError as error:
                     member.drop(error)
                 del asked[fd]
                 ready.unregister(fd)
-            if not left:
-                for member in *unasked, *(member for member, _ in asked.values()):
+            if not left and not seconds_left(deadline):
+                for member in *unasked, *(each.member for each in asked.values()):
                     member.drop(member.failure or unreachable(str(member.server), TimeoutError()))
                 return replies
             for member in unasked:
                 member.pick_up()
+
+    def _drop_hung_up(self) -> None:
+        """An idle connection has something to read only when the server has closed it."""
+        connected = {member.connection.fd: member for member in self.members if member.connection}
+        for fd in readable(connected):
+            connected[fd].drop()
 
     def _dial_absent(self, members: Sequence[Member], needed: int) -> None:
         if absent := [member for member in members if not member.connection]:

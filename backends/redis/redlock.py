@@ -17,12 +17,14 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
-from leaderlib.clock import now, time_left
+from leaderlib.clock import now, seconds_left, time_left
 from leaderlib.contract import Backend, Claim, Evidence, Finding, Grant, NotYet, Record, SessionGone, Survey
 from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
 from leaderlib.url import Url
 
 from .. import restart_guard
+from ..transport.claims import need_own_connection
+from ..transport.limit import ConcurrencyLimit, pop
 from .connection import Connection, Server, login, uses_tls
 from .quorum import Member, Quorum
 from .register import Register
@@ -30,6 +32,8 @@ from .safeguards import INFO, OPTIONS, Safeguards, findings, parse_info
 from .scripts import GONE, GUARDED, HEAD, OVERDUE, WHOLE, Command, Scripts, StaleClaims, address, record
 from .subscriber import Subscriber
 
+QUORUMS = 8
+"""For ordinary calls, each with a connection to every server. Renewals and watches come on top."""
 _DRIFT = 0.01  # how much faster than ours a server's clock may run
 _REPAIR_SHARE = 0.05  # of the TTL, at each renewal
 
@@ -48,7 +52,10 @@ class RedlockBackend(Backend):
         self._majority = len(self._servers) // 2 + 1
         self._spare = len(self._servers) - self._majority
         self._safeguards = Safeguards.from_url(url)
+        self._name = f"Redis at {', '.join(server.name for server in self._servers)}"
+        self._limit = ConcurrencyLimit(QUORUMS, self._name)
         self._idle: list[Quorum] = []
+        self._reserved: list[Quorum] = []
         self._stale = StaleClaims()
         self._sequence = itertools.count(1)
         self._renewals = 0
@@ -68,8 +75,7 @@ class RedlockBackend(Backend):
     def open(self, deadline: float) -> Grant:
         session = os.urandom(12).hex()
         with self._quorum() as quorum:
-            self._inspect(quorum, deadline)
-            self._survey(quorum, {}, deadline)
+            self._report(self._inspect(quorum, lambda server: self._registers[server].survey({}), deadline))
             opened = quorum.ask(lambda server: self._registers[server].open(session), deadline)
             if sum(map(bool, opened.values())) < self._majority:
                 raise quorum.shortfall("too few Redis servers opened the session")
@@ -79,9 +85,11 @@ class RedlockBackend(Backend):
     def renew(self, session: str, claims: Sequence[Claim], deadline: float) -> Collection[str]:
         self._renewals += 1
         self._released = set(), self._released[0]
-        with self._quorum() as quorum:
-            self._inspect(quorum, deadline)
-            replies = quorum.ask((*self._scripts.renew, session, *self._stale.among(claims)), deadline)
+        if not (reserve := need_own_connection(claims)) and (unneeded := pop(self._reserved)):
+            self._idle.append(unneeded)
+        renewal = *self._scripts.renew, session, *self._stale.among(claims)
+        with self._quorum(reserve=reserve) as quorum:
+            replies = self._inspect(quorum, lambda _: renewal, deadline)
             if len(forgot := [member for member, reply in replies.items() if reply is None]) > self._spare:
                 raise SessionGone
             rejoined = quorum.tell(forgot, lambda server: self._registers[server].open(session), deadline)
@@ -101,12 +109,15 @@ class RedlockBackend(Backend):
 
     def survey(self, evidence: Mapping[str, Evidence], deadline: float) -> Sequence[Survey]:
         with self._quorum() as quorum:
-            return self._survey(quorum, evidence, deadline)
+            return self._report(quorum.ask(lambda server: self._registers[server].survey(evidence), deadline))
 
     def close(self, session: str, deadline: float) -> None:
-        self._ask((*self._scripts.close, session), deadline)
+        self._ask_now((*self._scripts.close, session), deadline)
 
     def claim(self, claim: Claim, unless: str | None, deadline: float) -> Record | None:
+        return self._limit.run(deadline, self._claim, claim, unless, deadline)
+
+    def _claim(self, claim: Claim, unless: str | None, deadline: float) -> Record | None:
         with self._quorum() as quorum:
             while True:
                 renewals, started = self._renewals, now()
@@ -161,6 +172,10 @@ class RedlockBackend(Backend):
         for subscriber in self._subscribers:
             subscriber.watcher.remove(topic)
 
+    def resume_watches(self) -> None:
+        for subscriber in self._subscribers:
+            subscriber.watcher.resume()
+
     def diagnose(self, deadline: float) -> list[Finding]:
         found = []
         with self._quorum() as quorum:
@@ -176,17 +191,19 @@ class RedlockBackend(Backend):
     def disconnect(self) -> None:
         for subscriber in self._subscribers:
             subscriber.watcher.stop()
-        idle, self._idle = self._idle, []
-        for quorum in idle:
+        for quorum in self._take_all():
             quorum.close()
 
     def forked(self) -> None:
         for subscriber in self._subscribers:
             subscriber.forked()
-        idle, self._idle = self._idle, []
-        for quorum in idle:
-            for member in quorum.members:
-                member.drop()
+        self._limit = ConcurrencyLimit(QUORUMS, self._name)
+        for quorum in self._take_all():
+            quorum.forked()
+
+    def _take_all(self) -> list[Quorum]:
+        quorums, self._idle, self._reserved = self._idle + self._reserved, [], []
+        return quorums
 
     def _vote(self, quorum: Quorum, claim: Claim, unless: str | None, deadline: float) -> Record | None:
         replies = quorum.ask(partial(self._proposal, claim, unless), deadline)
@@ -239,7 +256,7 @@ class RedlockBackend(Backend):
 
     def _repair(self, quorum: Quorum, claims: list[Claim], held: dict[Member, set[str]], deadline: float) -> None:
         """Copy claims to the servers that lack them, so that they survive the loss of another."""
-        stop = min(deadline, now() + self.ttl * _REPAIR_SHARE)
+        stop = now() + min(seconds_left(deadline), self.ttl * _REPAIR_SHARE)
         for claim in claims:
             lacking = [member for member, ids in held.items() if claim.id not in ids]
             if now() > stop or not claim.token or len(lacking) > self._spare:
@@ -260,32 +277,37 @@ class RedlockBackend(Backend):
     def _removal(self, claim: Claim) -> Command:
         return *self._scripts.release, claim.session, address(claim), claim.id
 
-    def _inspect(self, quorum: Quorum, deadline: float) -> None:
-        """A server that has become unfit is disconnected, and is refused when it is dialled again."""
-        for member, text in quorum.ask(INFO, deadline).items():
+    def _inspect(self, quorum: Quorum, command: Callable[[Server], Command], deadline: float) -> dict[Member, Any]:
+        """The replies of a majority that is still fit. Any other is dropped, and refused when dialled again."""
+        replies = {}
+        for member, (info, reply) in quorum.ask(lambda server: [INFO, command(server)], deadline).items():
             try:
-                self._safeguards.check(member.server, "standalone", parse_info(text))
+                self._safeguards.check(member.server, "standalone", parse_info(info))
+                replies[member] = reply
             except LeaderlibError as error:
                 member.drop(error)
+        if len(replies) < self._majority:
+            raise quorum.shortfall(f"only {len(replies)} of {len(self._servers)} Redis servers can serve")
+        return replies
 
-    def _survey(self, quorum: Quorum, evidence: Mapping[str, Evidence], deadline: float) -> list[Survey]:
-        replies = quorum.ask(lambda server: self._registers[server].survey(evidence), deadline)
+    def _report(self, replies: dict[Member, Any]) -> list[Survey]:
         surveys = [self._registers[member.server].report(reply) for member, reply in replies.items()]
         if len({survey.generation for survey in surveys}) < len(surveys):
             raise ConfigError("two hosts in the URL are the same Redis, which would vote twice: name each server once")
         return surveys
 
     def _ask(self, command: Command, deadline: float) -> dict[Member, Any]:
+        return self._limit.run(deadline, self._ask_now, command, deadline)
+
+    def _ask_now(self, command: Command, deadline: float) -> dict[Member, Any]:
         with self._quorum() as quorum:
             return quorum.ask(command, deadline)
 
     @contextlib.contextmanager
-    def _quorum(self) -> Iterator[Quorum]:
+    def _quorum(self, *, reserve: bool = False) -> Iterator[Quorum]:
         idle = self._idle
-        try:
-            quorum = idle.pop()
-        except IndexError:
-            quorum = Quorum(self._servers, self._admit)
+        home = self._reserved if reserve else idle
+        quorum = pop(home) or pop(idle) or Quorum(self._servers, self._admit)
         reusable = False
         try:
             yield quorum
@@ -295,7 +317,7 @@ class RedlockBackend(Backend):
             raise
         finally:
             if reusable and idle is self._idle:
-                idle.append(quorum)
+                home.append(quorum)
             else:
                 quorum.close()
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
-from leaderlib.clock import now
+from leaderlib.clock import seconds_left
 from leaderlib.contract import Finding
 from leaderlib.durations import Duration, seconds
 from leaderlib.errors import ConfigError, Unavailable
 from leaderlib.url import Url
 
 from ..restart_guard import DEFAULT, LONGEST, SHORTEST
-from .connection import Connection, Server
+from .connection import Server
 from .scripts import Command
 
 OPTIONS = ("restart_guard", "allow_eviction")
@@ -27,14 +27,11 @@ def parse_info(text: str) -> dict[str, str]:
     return dict(line.split(":", 1) for line in text.splitlines() if ":" in line)
 
 
-def acknowledged(
-    connection: Connection, command: Command, probe: Command, replicas: int, deadline: float
-) -> tuple[Any, int]:
-    """The reply to a command, and how many replicas have shown that they follow the server that gave it."""
+def acknowledgement(probe: Command, replicas: int, deadline: float) -> list[Command]:
+    """What follows a command. The last reply is how many replicas have shown that they follow the server."""
     # WAIT covers only this connection's writes, and a read or a repeated claim makes none: hence the probe.
-    timeout = max(1, int(min((deadline - now()) * 0.8, _LONGEST_WAIT) * 1000))
-    reply, _, count = connection.ask([command, probe, ("WAIT", replicas, timeout)], deadline)
-    return reply, count
+    timeout = max(1, int(min(seconds_left(deadline) * 0.8, _LONGEST_WAIT) * 1000))
+    return [probe, ("WAIT", replicas, timeout)]
 
 
 @dataclass(frozen=True)

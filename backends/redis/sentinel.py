@@ -13,20 +13,24 @@ from typing import Self
 
 from redis.sentinel import SentinelConnectionPool
 
-from leaderlib.errors import ConfigError
+from leaderlib.clock import seconds_left
+from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
 from leaderlib.url import Endpoint, Url
 
+from ..transport.limit import pop
 from .connection import Server, login, uses_tls
 from .discovery import Discovery, DiscoveryServers, chosen_replicas
 from .primary import PrimaryBackend
+from .quorum import Quorum
 from .safeguards import OPTIONS, Safeguards
+from .scripts import Command
 
 
 class Sentinels(Discovery):
     def __init__(
         self, sentinels: list[Server], service: str, server_at: Callable[[Endpoint], Server], min_replicas: int | None
     ) -> None:
-        super().__init__(1 if min_replicas is None else min_replicas)
+        super().__init__(", ".join(each.name for each in sentinels), 1 if min_replicas is None else min_replicas)
         self._sources = DiscoveryServers(sentinels)
         self._service = service
         self._server_at = server_at
@@ -34,6 +38,9 @@ class Sentinels(Discovery):
         # A majority of two would survive no loss, and one name may lead to any of several.
         self._majority = len(sentinels) // 2 + 1 if self._automatic and len(sentinels) > 2 else 1
         self._most_sentinels = 1
+        # During a failover, only the second names the promoted replica.
+        self._questions: list[Command] = [("SENTINEL", verb, service) for verb in ("MASTER", "GET-MASTER-ADDR-BY-NAME")]
+        self._idle: list[Quorum] = []
 
     @classmethod
     def of(cls, pool: SentinelConnectionPool, min_replicas: int | None) -> Self:
@@ -49,16 +56,49 @@ class Sentinels(Discovery):
         )
 
     def confirm(self, deadline: float) -> None:
-        if self._automatic and self._votes and self._primary:
-            self._primary = self._find(deadline)
+        if self._automatic and self._votes:
+            self._primary = self._ask_all(deadline) or self._find(deadline)
+
+    def disconnect(self) -> None:
+        while quorum := pop(self._idle):
+            quorum.close()
+
+    def forked(self) -> None:
+        while quorum := pop(self._idle):
+            quorum.forked()
+
+    def _ask_all(self, deadline: float) -> Server | None:
+        """In one round trip, on connections that stay open. None leaves it to `_find`, which can tell what is wrong."""
+        sentinels = self._sources.servers
+        if len(sentinels) // 2 + 1 != self._majority:
+            return None
+        quorum = pop(self._idle) or Quorum(sentinels, lambda sentinel, deadline: sentinel.connect([], deadline)[0])
+        try:
+            replies = quorum.ask(self._questions, deadline)
+        except LeaderlibError as error:
+            self._idle.append(quorum)
+            if seconds_left(deadline):
+                return None
+            raise Unavailable("; ".join(filter(None, [self._lack, str(error)]))) from error
+        except BaseException:
+            quorum.close()
+            raise
+        self._idle.append(quorum)
+        ((primary, votes),) = Counter(self._read(*each)[0] for each in replies.values()).most_common(1)
+        if not self._votes:
+            self.disconnect()
+        return self._server_at(primary) if votes >= self._majority and self._votes else None
+
+    @property
+    def _lack(self) -> str:
+        return f"{self._majority} Sentinels must name one primary" * (self._majority > 1)
 
     @property
     def _votes(self) -> bool:
         return self._majority > 1 or self._most_sentinels == 1
 
     def _find(self, deadline: float) -> Server:
-        lack = f"{self._majority} Sentinels must name one primary" * (self._majority > 1)
-        answers, votes = self._sources.answers(self._ask, deadline, lack), Counter[Endpoint]()
+        answers, votes = self._sources.answers(self._ask, deadline, self._lack), Counter[Endpoint]()
         while True:
             primary, copies = next(answers)
             votes[primary] += 1
@@ -70,11 +110,8 @@ class Sentinels(Discovery):
         return self._server_at(primary)
 
     def _ask(self, sentinel: Server, deadline: float) -> tuple[Endpoint, int]:
-        """The primary according to one Sentinel, and how many copies it lists."""
-        # During a failover, only the second names the promoted replica.
-        questions = [("SENTINEL", "MASTER", self._service), ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._service)]
         try:
-            connection, [pairs, (host, port)] = sentinel.connect(questions, deadline)
+            connection, replies = sentinel.connect(self._questions, deadline)
         except ConfigError as error:
             raise ConfigError(
                 f"{error} (it was asked as a Sentinel, whose login is ?sentinel_username= and ?sentinel_password=)"
@@ -82,9 +119,13 @@ class Sentinels(Discovery):
         connection.close()
         if self._majority == 1:  # one that is cut off keeps naming the old primary
             self._sources.ask_last(sentinel)
+        return self._read(*replies)
+
+    def _read(self, pairs: list[str], address: list[str]) -> tuple[Endpoint, int]:
+        """The primary according to one Sentinel, and how many copies it lists."""
         fields = dict(zip(pairs[::2], pairs[1::2], strict=True))
         self._most_sentinels = max(self._most_sentinels, 1 + int(fields["num-other-sentinels"]))
-        return Endpoint(host, int(port)), 1 + int(fields["num-slaves"])
+        return Endpoint(address[0], int(address[1])), 1 + int(fields["num-slaves"])
 
 
 class SentinelBackend(PrimaryBackend):

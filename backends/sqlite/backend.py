@@ -9,12 +9,12 @@ from __future__ import annotations
 import os
 import sqlite3
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
 from leaderlib.clock import now
-from leaderlib.contract import Backend, Claim, Finding, Grant, NotYet, Record, Refused, SessionGone
+from leaderlib.contract import Backend, Claim, Evidence, Finding, Grant, NotYet, Record, Refused, SessionGone, Survey
 from leaderlib.errors import ConfigError, Unavailable
 from leaderlib.mounts import mount_of
 from leaderlib.url import Url
@@ -42,6 +42,11 @@ _WHY_NOT = f"""
     LEFT JOIN leaderlib_claims AS claim ON namespace = :namespace AND key = :key AND seat = :seat
     LEFT JOIN leaderlib_sessions AS session ON session.id = claim.session
     WHERE own.id = :session AND own.expires > :now"""
+
+_EXTEND = "UPDATE leaderlib_sessions SET expires = max(expires, :now + ttl) WHERE id = :id AND expires > :now"
+_EXTEND_IF_AS_EXPECTED = f"""{_EXTEND} AND :expected = (
+    SELECT coalesce(group_concat(id, ' '), '')
+    FROM (SELECT id FROM leaderlib_claims WHERE session = :id ORDER BY id))"""
 
 
 class SQLiteBackend(Backend):
@@ -90,12 +95,19 @@ class SQLiteBackend(Backend):
 
     def renew(self, session: str, claims: Sequence[Claim], deadline: float) -> Collection[str]:
         close_outdated(self.path)  # or we would go on renewing in a deleted file, beside whoever made a new one
-        extend = "UPDATE leaderlib_sessions SET expires = max(expires, :now + ttl) WHERE id = :id AND expires > :now"
-        if not self._renewals.run(extend, deadline, id=session).changed:
+        # Reading rows releases the GIL several times, so the usual case takes one statement that returns none.
+        expected = sorted(claim.id for claim in claims if claim.token)
+        listed = " ".join(expected)
+        if self._renewals.run(_EXTEND_IF_AS_EXPECTED, deadline, as_script=True, id=session, expected=listed).changed:
+            return expected
+        if not self._renewals.run(_EXTEND, deadline, id=session).changed:
             raise SessionGone
-        self._sweep(self._renewals, deadline)
         standing = "SELECT coalesce(group_concat(id, ' '), '') FROM leaderlib_claims WHERE session = :id"
         return set(self._renewals.run(standing, deadline, id=session).rows[0][0].split())
+
+    def survey(self, evidence: Mapping[str, Evidence], deadline: float) -> Sequence[Survey]:
+        self._sweep(self._calls, deadline)
+        return ()
 
     def close(self, session: str, deadline: float) -> None:
         self._marker(session).remove()
@@ -174,6 +186,9 @@ class SQLiteBackend(Backend):
 
     def unwatch(self, topic: str) -> None:
         self._watcher.remove(topic)
+
+    def resume_watches(self) -> None:
+        self._watcher.resume()
 
     def diagnose(self, deadline: float) -> list[Finding]:
         self._run("SELECT 1", deadline)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import re
 import sqlite3
 import time
 import weakref
@@ -17,8 +18,9 @@ from leaderlib.clock import now
 from leaderlib.contract import Refused
 from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
 
+from ..transport.syscalls import file_id
 from . import file_locks, inherited, schema
-from .file_locks import Files, file_id
+from .file_locks import Files
 from .host import check_location, clock_shift
 
 _BUSY = "SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_PROTOCOL"
@@ -57,9 +59,13 @@ class Connection:
         *,
         durable: bool = False,
         check: Callable[[], None] | None = None,
+        as_script: bool = False,
         **parameters: Any,
     ) -> Result:
-        """Run one statement, with `:now` and `:shift` bound. `check` may raise just before each attempt."""
+        """Run one statement, with `:now` and `:shift` bound. `check` may raise just before each attempt.
+
+        `as_script` gives no rows, and releases the GIL once, where a bound statement does so for each parameter too.
+        """
         # SQLite's own busy handler backs off to 100 ms between tries, which starves a renewal under contention.
         pause = 0.0001
         while True:
@@ -67,7 +73,7 @@ class Connection:
                 with self.lock:
                     if check:
                         check()
-                    return self._execute(statement, parameters, durable)
+                    return self._execute(statement, parameters, durable, as_script)
             except (sqlite3.Error, OSError) as error:
                 if not isinstance(error, BlockingIOError) and not _name(error).startswith(_BUSY):
                     self.close()
@@ -104,7 +110,7 @@ class Connection:
         if self._process != getpid():
             self.disown()
 
-    def _execute(self, statement: str, parameters: dict[str, Any], durable: bool) -> Result:
+    def _execute(self, statement: str, parameters: dict[str, Any], durable: bool, as_script: bool) -> Result:
         self._busy = True
         try:
             database = self._database if self._database and self._ready else self._connect()
@@ -112,6 +118,10 @@ class Connection:
                 if durable:
                     database.execute("PRAGMA synchronous = FULL")
                 parameters["shift"], parameters["now"] = clock_shift(), now()
+                if as_script:
+                    changes = database.total_changes
+                    database.executescript(re.sub(r":(\w+)", lambda name: _literal(parameters[name[1]]), statement))
+                    return Result([], database.total_changes != changes, 0)
                 cursor = database.execute(statement, parameters)
                 return Result(cursor.fetchall(), cursor.rowcount > 0, cursor.lastrowid or 0)
             finally:
@@ -197,6 +207,10 @@ def _create(path: str) -> sqlite3.Connection:
     finally:
         fcntl.flock(folder, fcntl.LOCK_UN)
         os.close(folder)
+
+
+def _literal(value: str | float) -> str:
+    return "'{}'".format(value.replace("'", "''")) if isinstance(value, str) else repr(value)
 
 
 def _name(error: Exception) -> str:

@@ -20,6 +20,8 @@ from typing import NamedTuple
 
 from leaderlib.errors import ConfigError
 
+from ..transport.syscalls import file_id, is_link
+
 FileId = tuple[int, int]
 
 CAN_PIN = sys.platform == "linux"
@@ -38,16 +40,8 @@ class Files(NamedTuple):
 
     @classmethod
     def at(cls, path: str) -> Files:
-        path = os.path.realpath(path) if os.path.islink(path) else path
+        path = os.path.realpath(path) if is_link(path) else path
         return cls(file_id(path), file_id(f"{path}-wal"), file_id(f"{path}-shm"))
-
-
-def file_id(file: str | int) -> FileId | None:
-    try:
-        status = os.stat(file)
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino
 
 
 def pin(path: str, files: Files) -> None:

@@ -14,8 +14,9 @@ from typing import NamedTuple
 
 from leaderlib.errors import ConfigError
 
+from ..transport.syscalls import file_id
 from . import file_locks
-from .file_locks import FileId, file_id
+from .file_locks import FileId
 
 _PY_TP_CLEAR = 51  # in Python's stable ABI
 

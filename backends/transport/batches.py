@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from leaderlib.clock import now
+from leaderlib.clock import seconds_left
 from leaderlib.contract import Refused
 from leaderlib.errors import Unavailable
 
@@ -54,7 +54,7 @@ class Batches(Generic[Write, Result]):
         with self._lock:
             taken, batch.sealed = batch.sealed, True
         if taken:
-            batch.wait(max(deadline - now(), 0))
+            batch.wait(seconds_left(deadline))
         else:
             self._dispatch(batch, deadline)
         if not batch.results:

@@ -20,7 +20,7 @@ from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
 from leaderlib.url import TLS_OPTIONS, Endpoint, Url
 
 from .failures import CHECK_TLS, reason, unreachable
-from .http_connection import Connection, Reply
+from .http_connection import Connection, Reply, Request
 from .limit import ConcurrencyLimit
 from .rotation import Rotation
 
@@ -28,6 +28,7 @@ CONNECTIONS = 16
 """For ordinary calls. Renewals and watches come on top."""
 _IDLE = 30  # seconds, after which a firewall may have forgotten a connection without telling either end
 _BUSY = 10  # calls in a second
+_PIPELINING_PAUSE = 60
 _JUST_USED = 0.01  # not worth a system call to see whether it is still open
 
 
@@ -58,6 +59,8 @@ class HttpClient:
             connection.abandon()
         self._all = set()
         self._idle: list[Connection] = []
+        self._reserved: list[Connection] = []
+        self._pipelines_from = 0.0
         self._streaming: set[Connection] = set()
         self._frugal: set[Connection] = set()
         self._recent_calls: deque[float] = deque([0.0] * _BUSY, _BUSY)
@@ -66,6 +69,7 @@ class HttpClient:
     def disconnect(self) -> None:
         for connection in list(self._all):
             connection.abort()
+        self._unreserve()
         self._drain()
 
     def request(
@@ -77,9 +81,23 @@ class HttpClient:
         A claim must: its first copy could land after the release, and nobody would know to look for it.
         """
         time_left(deadline)  # a caller that is already late says nothing about the endpoint
+        requests = [(method, path, headers, body)]
         if urgent:
-            return self._deliver(method, path, headers, body, deadline, once)
-        return self._limit.run(deadline, self._deliver, method, path, headers, body, deadline, once)
+            return self._deliver(requests, deadline, once)[0]
+        return self._limit.run(deadline, self._deliver, requests, deadline, once)[0]
+
+    def pipeline(self, requests: Sequence[Request], deadline: float, *, reserve: bool) -> list[Reply]:
+        """For a renewal: urgent requests that take effect in order, in one round trip.
+
+        The replies end with the first that is neither 200 nor 409. With `reserve`, the connection is kept for the next.
+        """
+        time_left(deadline)
+        if not reserve:
+            self._unreserve()
+        replies: list[Reply] = []
+        while (rest := requests[len(replies) :]) and (not replies or _is_answer(replies[-1])):
+            replies += self._deliver(rest if now() >= self._pipelines_from else rest[:1], deadline, False, reserve)
+        return replies
 
     @contextlib.contextmanager
     def stream(self, deadline: float, *, pooled: bool = False, frugal: bool = False) -> Iterator[Connection]:
@@ -101,7 +119,7 @@ class HttpClient:
             self._streaming.discard(connection)
             self._frugal.discard(connection)
             connection.reusable &= may_share
-            self._put_back(connection)
+            self._put_back(connection, self._idle)
 
     def leave(self, reply: Reply) -> None:
         """Send the next call to another endpoint, which may know a login that this one does not."""
@@ -130,10 +148,10 @@ class HttpClient:
             return self.unavailable(reply, cause)
         return self.refused(reply, f"gave an unexpected reply ({cause}): {cure}")
 
-    def _deliver(self, method: str, path: str, headers: str, body: str, deadline: float, once: bool) -> Reply:
-        if connection := self._pooled():
+    def _deliver(self, requests: Sequence[Request], deadline: float, once: bool, reserve: bool = False) -> list[Reply]:
+        if connection := (self._pooled(reserved=True) if reserve else None) or self._pooled():
             try:
-                return self._exchange(connection, method, path, headers, body, deadline)
+                return self._exchange(connection, requests, deadline, reserve)
             except OSError as error:
                 if isinstance(error, TimeoutError) or connection.aborted:
                     raise self._failure(connection, error) from error
@@ -142,34 +160,50 @@ class HttpClient:
                     raise unreachable(self.name, error) from error
         connection = self._rotation.connect(self._dial, deadline)
         try:
-            return self._exchange(connection, method, path, headers, body, deadline)
+            return self._exchange(connection, requests, deadline, reserve)
         except OSError as error:
             raise self._failure(connection, error) from error
 
     def _exchange(
-        self, connection: Connection, method: str, path: str, headers: str, body: str, deadline: float
-    ) -> Reply:
+        self, connection: Connection, requests: Sequence[Request], deadline: float, reserve: bool
+    ) -> list[Reply]:
+        """At least one reply."""
+        replies: list[Reply] = []
         try:
-            connection.send(method, path, headers, body, deadline)
-            return connection.reply(deadline)
+            connection.send(requests, deadline)
+            replies.append(connection.reply(deadline))
+            while len(replies) < len(requests) and _is_answer(replies[-1]) and connection.keeps_alive:
+                replies.append(connection.reply(deadline))
+            return replies
+        except OSError:
+            if replies:  # a gateway may drop a request that follows another
+                self._pipelines_from = now() + _PIPELINING_PAUSE
+            raise
         finally:
             self._recent_calls.append(moment := now())
-            if self._frugal and self._frugal == self._streaming and self._recent_calls[0] < moment - 1:
+            if reserve:
+                self._put_back(connection, self._reserved)
+            elif self._frugal and self._frugal == self._streaming and self._recent_calls[0] < moment - 1:
                 self._close(connection)
             else:
-                self._put_back(connection)
+                self._put_back(connection, self._idle)
 
-    def _pooled(self) -> Connection | None:
+    def _pooled(self, *, reserved: bool = False) -> Connection | None:
+        """A reserved one stays with its endpoint until a renewal fails: other calls may only have been starved."""
         while True:
             try:
-                connection = self._idle.pop()
+                connection = (self._reserved if reserved else self._idle).pop()
             except IndexError:
                 return None
             idle = now() - connection.last_used
             still_open = idle < _JUST_USED or (idle < _IDLE and not connection.hung_up)
-            if still_open and connection.endpoint is self._rotation.current:
+            if still_open and (reserved or connection.endpoint is self._rotation.current):
                 return connection
             self._close(connection)
+
+    def _unreserve(self) -> None:
+        while connection := self._pooled(reserved=True):
+            self._idle.append(connection)
 
     def _dial(self, endpoint: Endpoint, deadline: float) -> Connection:
         if hubs.threads_are_green() and socket.socket.__module__ == "socket":
@@ -188,9 +222,9 @@ class HttpClient:
             raise
         return connection
 
-    def _put_back(self, connection: Connection) -> None:
+    def _put_back(self, connection: Connection, idle: list[Connection]) -> None:
         if connection.reusable and not connection.aborted:
-            self._idle.append(connection)
+            idle.append(connection)
         else:
             self._close(connection)
 
@@ -216,11 +250,23 @@ class HttpClient:
         return self._rotation.failure(connection.endpoint, error)
 
 
+def _is_answer(reply: Reply) -> bool:
+    """After any other reply, such as a gateway's page, it is not worth waiting for the next."""
+    return reply.status in (200, 409)
+
+
 def tls_from(url: Url) -> Callable[[], ssl.SSLContext]:
     """Gives each new connection the URL's TLS files as they are then, and the system's CAs of the last minute."""
     files = [url.options[option] for option in TLS_OPTIONS if option in url.options]
     load = functools.lru_cache(maxsize=1)(lambda *_: url.tls_context())
-    return lambda: load(now() // 60, versions(files), ssl.SSLContext)  # gevent and eventlet replace the class
+
+    def context() -> ssl.SSLContext:
+        loaded = load(now() // 60, versions(files), ssl.SSLContext)  # gevent and eventlet replace the class
+        if not loaded.cert_store_stats()["x509"]:  # with no descriptor to spare, OpenSSL silently loads no CA
+            load.cache_clear()
+        return loaded
+
+    return context
 
 
 def versions(files: Iterable[str]) -> tuple[object, ...]:

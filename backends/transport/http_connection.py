@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import json
-import select
 import socket
 import threading
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import httptools
 
-from leaderlib.clock import now
+from leaderlib.clock import note_progress, now, seconds_left
 from leaderlib.url import Endpoint
 
-from .polling import new_poll
-from .sockets import connect, shut_down
+from .sockets import NonBlockingSocket, connect, shut_down
+from .syscalls import readable
 
 if TYPE_CHECKING:
     from ssl import SSLContext
+
+Request = tuple[str, str, str, str]
+"""The method, path, headers and body. All of it is ASCII, and each header ends in CRLF."""
 
 
 class Reply(NamedTuple):
@@ -59,52 +62,68 @@ class Connection:
         self.aborted = False
         self.last_used = 0.0
         self._socket: socket.socket
+        self._incoming = _Incoming(endpoint)
+        self._unanswered = 0
         self._closing = threading.Lock()  # keeps `abort` off a descriptor that `close` has given back
 
     def open(self, tls: SSLContext | None, server_name: str | None, deadline: float) -> None:
-        connect(self.endpoint, tls, deadline, server_name, self._adopt, lambda _: self.close())
+        sock = connect(self.endpoint, tls, deadline, server_name, self._adopt, lambda _: self.close())
+        self._io = NonBlockingSocket(sock)
 
     @property
     def hung_up(self) -> bool:
         """An idle connection has something to read only when the server has closed it."""
-        poll = new_poll()
-        poll.register(self._socket.fileno(), select.POLLIN)
-        return bool(poll.poll(0))
+        return bool(readable([self._socket.fileno()]))
 
-    def send(self, method: str, path: str, headers: str, body: str, deadline: float) -> None:
-        """All of it is ASCII, and each of the `headers` ends in CRLF."""
-        self.reusable = False
-        self._incoming = _Incoming()
-        self._parser = httptools.HttpResponseParser(self._incoming)
-        head = f"{method} {path} HTTP/1.1\r\nHost: {self.endpoint}\r\nContent-Length: {len(body)}\r\n{headers}"
-        self._limit(deadline)
+    @property
+    def keeps_alive(self) -> bool:
+        """False once the server has said that it will answer no more."""
+        return self._incoming.keep_alive or bool(self._incoming.replies)
+
+    def send(self, requests: Sequence[Request], deadline: float) -> None:
+        """In one write. The server handles them one after another."""
+        self.reusable, self._unanswered = False, len(requests)
+        text = ""
+        for method, path, headers, body in requests:
+            text += f"{method} {path} HTTP/1.1\r\nHost: {self.endpoint}\r\nContent-Length: {len(body)}\r\n"
+            text += f"{headers}\r\n{body}"
+        self._check_wanted()
+        note_progress(deadline)
+        if not seconds_left(deadline):
+            raise TimeoutError
         try:
-            self._socket.sendall(f"{head}\r\n{body}".encode("ascii"))
+            self._io.send(text.encode("ascii"), deadline)
         except TimeoutError:
             raise
         except OSError:
             pass  # the server hung up, and reading tells why: a TLS alert, say
 
     def status(self, deadline: float) -> int:
-        while not self._incoming.begun:
+        incoming = self._incoming
+        while not incoming.status and not incoming.replies:
             self._receive(deadline)
-        return self._parser.get_status_code()
+        return incoming.replies[0].status if incoming.replies else incoming.status
 
     def reply(self, deadline: float) -> Reply:
+        """The next one."""
         incoming = self._incoming
-        while not incoming.complete:
+        while not incoming.replies:
             self._receive(deadline)
-        self.reusable, self.last_used = True, now()
-        return Reply(self.endpoint, self._parser.get_status_code(), incoming.headers, b"".join(incoming.body))
+        reply = incoming.replies.popleft()
+        self._unanswered -= 1
+        in_step = not (self._unanswered or incoming.replies or incoming.status)
+        self.reusable, self.last_used = in_step and incoming.keep_alive, now()
+        return reply
 
     def lines(self, patience: float) -> Iterator[bytes]:
         """The body's lines as they come, until it ends or has been silent for `patience` seconds."""
         incoming, rest = self._incoming, b""
         while True:
-            *lines, rest = b"".join([rest, *incoming.body]).split(b"\n")
+            parts = [incoming.replies[0].body] if incoming.replies else incoming.body
+            *lines, rest = b"".join([rest, *parts]).split(b"\n")
             incoming.body.clear()
             yield from lines
-            if incoming.complete:
+            if incoming.replies:
                 return
             try:
                 self._receive(now() + patience)
@@ -129,22 +148,18 @@ class Connection:
 
     def _adopt(self, sock: socket.socket) -> None:
         self._socket = sock
-        if self.aborted:
-            raise ConnectionAbortedError("the connection was given up")
+        self._check_wanted()
 
-    def _limit(self, deadline: float) -> None:
+    def _check_wanted(self) -> None:
         if self.aborted:
             raise ConnectionAbortedError("the connection was given up")
-        if (left := deadline - now()) <= 0:
-            raise TimeoutError
-        self._socket.settimeout(left)
 
     def _receive(self, deadline: float) -> None:
-        self._limit(deadline)
-        if not (data := self._socket.recv(65536)):
+        self._check_wanted()
+        if not (data := self._io.receive(deadline)):
             raise ConnectionResetError("the server closed the connection")
         try:
-            self._parser.feed_data(data)
+            self._incoming.parser.feed_data(data)
         except httptools.HttpParserCallbackError as error:
             raise error.__context__ or error from None  # Ctrl-C, which landed in one of our callbacks
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
@@ -154,17 +169,25 @@ class Connection:
 class _Incoming:
     """The parser's callbacks."""
 
-    def __init__(self) -> None:
-        self.begun = self.complete = False
-        self.headers: dict[bytes, bytes] = {}
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.replies: deque[Reply] = deque()
+        self.keep_alive = True
+        self.status = 0
+        """That of the reply whose body is arriving."""
         self.body: list[bytes] = []
+        self._headers: dict[bytes, bytes] = {}
+        self._endpoint = endpoint
         self.on_body = self.body.append
+        self.parser = httptools.HttpResponseParser(self)
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self.headers[name.lower()] = value
+        self._headers[name.lower()] = value
 
     def on_headers_complete(self) -> None:
-        self.begun = True
+        self.status, self.keep_alive = self.parser.get_status_code(), self.parser.should_keep_alive()
 
     def on_message_complete(self) -> None:
-        self.complete = True
+        if self.status >= 200:  # any other is followed by the real reply
+            self.replies.append(Reply(self._endpoint, self.status, self._headers, b"".join(self.body)))
+        self.status, self._headers = 0, {}
+        self.body.clear()

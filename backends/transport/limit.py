@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
 
-from leaderlib.clock import now
+from leaderlib.clock import seconds_left
 
 from .failures import unreachable
 
@@ -37,7 +37,7 @@ class ConcurrencyLimit:
                         calls.add(call)
                         break
                 try:
-                    self._freed.get(timeout=max(deadline - now(), 0))
+                    self._freed.get(timeout=seconds_left(deadline))
                 except queue.Empty:
                     raise unreachable(self._server, TimeoutError()) from None
             return action(*arguments)
@@ -45,3 +45,11 @@ class ConcurrencyLimit:
             calls.discard(call)
             if self._freed.qsize() < self._most:
                 self._freed.put(None)
+
+
+def pop(idle: list[T]) -> T | None:
+    """Take one of the connections that threads share, if any is idle."""
+    try:
+        return idle.pop()
+    except IndexError:
+        return None

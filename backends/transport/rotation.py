@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from leaderlib.clock import now
+from leaderlib.clock import note_progress, seconds_left
 from leaderlib.errors import ConfigError, Unavailable
 from leaderlib.url import Endpoint
 
 from .failures import tls_refusal, unreachable
+from .resolver import SlowLookup, prefetch
+from .sockets import share
 
 _PATIENCE = 2.0
 
@@ -40,15 +42,22 @@ class Rotation:
         order = self.endpoints[first:] + self.endpoints[:first]
         errors: list[OSError] = []
         for endpoint in order:
-            left = deadline - now()
-            if left <= 0:
+            if not seconds_left(deadline):
                 break
-            try:  # a silent endpoint must leave time for the next
-                return dial(endpoint, deadline if endpoint == order[-1] else now() + min(left / 2, _PATIENCE))
+            try:
+                connection = dial(
+                    endpoint, share(deadline, 1) if endpoint == order[-1] else share(deadline, 2, _PATIENCE)
+                )
             except OSError as error:
                 if isinstance(failure := self.failure(endpoint, error), ConfigError):
                     raise failure from error
+                if isinstance(error, SlowLookup):  # or each of the others would take as long in its turn
+                    for other in order:
+                        prefetch(other)
                 errors.append(error)
+            else:
+                note_progress(deadline)
+                return connection
         raise unreachable(self.name, *errors or [TimeoutError()]) from (errors[-1] if errors else None)
 
     def failure(self, endpoint: Endpoint, error: OSError) -> ConfigError | Unavailable:

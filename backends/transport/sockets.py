@@ -1,54 +1,104 @@
-"""Looking a host up and connecting to it, by a deadline. The standard library bounds only each single step."""
+"""Sockets on which every step ends by a deadline. The standard library bounds only each single call."""
 
 from __future__ import annotations
 
 import _socket
-import contextlib
-import queue
+import math
+import select
 import socket
-import threading
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+import ssl
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
 
-from leaderlib import hubs
-from leaderlib.clock import now
+from leaderlib.clock import SlidingDeadline, note_progress, now, seconds_left
 from leaderlib.url import Endpoint
 
-if TYPE_CHECKING:
-    from ssl import SSLContext
+from .polling import new_poll
+from .resolver import resolve
+from .syscalls import readable, send_and_recv
+
+T = TypeVar("T")
+
+HELD_UP = 0.002
+"""A thread that has been away for longer may have waited for the GIL, and looks for its reply before it waits again."""
+_NEAR = 0.004  # less than the 5 ms after which Python takes the GIL from any thread
+_LONGEST_ROUND_TRIP = 0.75
+_TLS_RECORD = 16384  # a read of this size leaves nothing in OpenSSL's buffer, where poll would not see it
+_MOST_LATE_READS = 64
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+_timed_out_at: dict[object, float] = {}  # by address
+
+
+def share(deadline: float, parts: int, most: float = math.inf) -> float:
+    """The deadline for one of several servers, which leaves time for the next if this one is silent."""
+    if not isinstance(deadline, SlidingDeadline):
+        return now() + min(seconds_left(deadline) / parts, most)
+    # Too small a share would fail every distant server. The next attempt goes on with those that this one leaves.
+    timeout = min(max(deadline.timeout / parts, _LONGEST_ROUND_TRIP), seconds_left(deadline), most)
+    return SlidingDeadline(now(), timeout, deadline.limit)
 
 
 def connect(
     endpoint: Endpoint,
-    tls: SSLContext | None,
+    tls: ssl.SSLContext | None,
     deadline: float,
     server_name: str | None = None,
     adopt: Callable[[socket.socket], None] = lambda _: None,
     close: Callable[[socket.socket], None] = lambda sock: sock.close(),
 ) -> socket.socket:
     """Raises OSError. For a caller that may abort it, `adopt` is shown each socket before that is waited on."""
-    addresses = list(resolve(endpoint, deadline))
+    addresses = sorted(resolve(endpoint, deadline), key=lambda each: _timed_out_at.get(each[-1], 0))
     while True:
-        share = (deadline - now()) / len(addresses)  # a silent address must leave time for the next
+        timeout = seconds_left(share(deadline, len(addresses)) if addresses[1:] else deadline)
         family, kind, protocol, _, address = addresses.pop(0)
         sock = None
         try:
             adopt(sock := socket.socket(family, kind, protocol))
-            sock.settimeout(max(share, 0.001))
+            sock.settimeout(max(timeout, 0.001))
             sock.connect(address)
             addresses.clear()
+            note_progress(deadline)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if tls:
                 name = server_name or endpoint.host
                 adopt(sock := tls.wrap_socket(sock, server_hostname=name, do_handshake_on_connect=False))
-                sock.settimeout(max(deadline - now(), 0.001))
-                sock.do_handshake()
+                _shake_hands(sock, deadline)
             return sock
         except BaseException as error:
             if sock:
                 close(sock)
-            if not addresses or not isinstance(error, OSError):
+            if isinstance(error, TimeoutError):
+                _timed_out_at[address] = now()
+            if not addresses or not isinstance(error, OSError) or not seconds_left(deadline):
                 raise
+
+
+def _shake_hands(sock: ssl.SSLSocket, deadline: float) -> None:
+    sock.setblocking(False)
+    while True:
+        try:
+            return sock.do_handshake()
+        except ssl.SSLWantReadError:
+            wait_for(sock.fileno(), select.POLLIN, deadline)
+        except ssl.SSLWantWriteError:
+            wait_for(sock.fileno(), select.POLLOUT, deadline)
+
+
+def wait_for(descriptor: int, events: int, deadline: float) -> None:
+    """Raises TimeoutError, but never if the socket is ready: it is no fault of the server that this thread is late."""
+    _wait(descriptor, events, deadline)
+    note_progress(deadline)
+
+
+def _wait(descriptor: int, events: int, deadline: float | None) -> None:
+    if descriptor < 0:
+        raise ConnectionAbortedError("the connection was closed")
+    poll = new_poll()  # gevent's works only on the thread that made it
+    poll.register(descriptor, events)
+    if not poll.poll(None if deadline is None else seconds_left(deadline) * 1000):
+        raise TimeoutError
 
 
 def shut_down(sock: socket.socket) -> None:
@@ -60,25 +110,63 @@ def shut_down(sock: socket.socket) -> None:
         sock.shutdown(socket.SHUT_RDWR)
 
 
-def resolve(endpoint: Endpoint, deadline: float) -> Sequence[tuple[Any, ...]]:
-    """What `socket.getaddrinfo` gives. Raises OSError."""
-    host = endpoint.host.encode()  # text would load the IDNA codec
-    with contextlib.suppress(socket.gaierror):
-        return socket.getaddrinfo(host, endpoint.port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
-    answers: queue.SimpleQueue[Sequence[tuple[Any, ...]] | OSError] = hubs.new_queue()
+def quick_replies(descriptors: Collection[int], sent_at: float, deadline: float | None) -> list[int]:
+    """For a renewal, those on which a nearby server replies so soon that it is not worth releasing the GIL."""
+    if type(deadline) is SlidingDeadline and deadline.renewal and descriptors:
+        return readable(descriptors, max(sent_at + _NEAR - now(), 0))
+    return []
 
-    def look_up() -> None:
+
+class NonBlockingSocket:
+    """Sends and receives with as few waits for the GIL as can be. Every failure is an OSError.
+
+    With a `mutex`, one thread may send while another receives, which OpenSSL alone would not survive.
+    """
+
+    def __init__(self, sock: socket.socket, mutex: AbstractContextManager[object] | None = None) -> None:
+        sock.setblocking(False)
+        self._socket = sock
+        self._send, self._recv = send_and_recv(sock, _TLS_RECORD)
+        if mutex:
+            self._send, self._recv = _holding(mutex, self._send), _holding(mutex, self._recv)
+        self._sent_at = 0.0
+        self._late_reads = 0
+
+    def send(self, data: bytes, deadline: float) -> None:
+        self._sent_at, self._late_reads = now(), 0
+        while data:
+            try:
+                data = data[self._send(data) :]
+            except _WOULD_BLOCK:
+                wait_for(self._socket.fileno(), select.POLLOUT, deadline)
+        note_progress(deadline)
+
+    def read(self) -> bytes | None:
+        """What has arrived, without waiting: None if nothing has, and b"" if the server has closed the connection."""
         try:
-            answers.put(socket.getaddrinfo(host, endpoint.port, type=socket.SOCK_STREAM))
-        except OSError as error:
-            answers.put(error)
+            return self._recv()
+        except _WOULD_BLOCK:
+            return None
 
-    # The system's resolver takes no timeout.
-    threading.Thread(target=look_up, name="leaderlib-resolve", daemon=True).start()
-    try:
-        answer = answers.get(timeout=max(0, deadline - now()))
-    except queue.Empty:
-        raise OSError("the host name was not resolved in time") from None
-    if isinstance(answer, OSError):
-        raise answer
-    return answer
+    def receive(self, deadline: float | None) -> bytes:
+        """Like `read`, but waits. What has already arrived is returned even after the deadline."""
+        data = self.read() if now() > self._sent_at + HELD_UP else None
+        while data is None:
+            if not quick_replies([self._socket.fileno()], self._sent_at, deadline):
+                _wait(self._socket.fileno(), select.POLLIN, deadline)
+            data = self.read()
+        if deadline is not None:
+            note_progress(deadline)
+            if now() > deadline and not seconds_left(deadline):
+                self._late_reads += 1
+                if self._late_reads > _MOST_LATE_READS:  # a server that never stops talking
+                    raise TimeoutError
+        return data
+
+
+def _holding(mutex: AbstractContextManager[object], call: Callable[..., T]) -> Callable[..., T]:
+    def locked(*arguments: object) -> T:
+        with mutex:
+            return call(*arguments)
+
+    return locked

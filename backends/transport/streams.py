@@ -25,6 +25,7 @@ class Stream:
     def __init__(self, topic: str | None) -> None:
         self.topic = topic
         self.wakes: dict[str, Callable[[], None]] = {}
+        self.thread: threading.Thread | None = None
         self.live = False
         self.lingers = False
         """Set while the request under way should run to its end even if nobody listens any more."""
@@ -77,13 +78,21 @@ class Streams:
         with self._lock:
             own = topic in self._streams or len(self._streams) - (None in self._streams) < OWN_STREAMS
             name = topic if own else None
-            if stream := self._streams.get(name):
-                stream.wakes[topic] = wake
-            else:
-                self._start(Stream(name), topic, wake)
+            stream = self._streams.get(name) or Stream(name)
+            stream.wakes[topic] = wake
+            self._streams[name] = stream
+            if not stream.thread:
+                self._start(stream)
                 return
         if stream.live:
             wake()
+
+    def resume(self) -> None:
+        """Start the streams for which there was no thread to spare."""
+        with self._lock:
+            for stream in self._streams.values():
+                if not stream.thread:
+                    self._start(stream)
 
     def unwatch(self, topic: str) -> None:
         with self._lock:
@@ -101,20 +110,21 @@ class Streams:
         for thread in threads:
             thread.join(max(0, deadline - now()))
 
-    def _start(self, stream: Stream, topic: str, wake: Callable[[], None]) -> None:
-        stream.wakes[topic] = wake
+    def _start(self, stream: Stream) -> None:
         run = hubs.across_patch(lambda: self._run(stream))
         thread = threading.Thread(target=run, name="leaderlib-watch", daemon=True)
         try:
             thread.start()
-        except RuntimeError as error:  # no thread to spare, so the core's slow re-read takes over
+        except RuntimeError as error:  # no thread to spare, so the core's slow re-read takes over until `resume`
             self._failures.report(error)
         else:
-            # Entered last, so that an interrupt leaves no stream without a thread. A thread without one ends.
-            self._streams[stream.topic] = stream
+            stream.thread = thread  # after an interrupt just before this, the thread ends and another is due
             self._threads.add(thread)
 
     def _run(self, stream: Stream) -> None:
+        with self._lock:
+            if stream.thread is not threading.current_thread():
+                return
         pause = 0.0
         while self._wanted(stream):
             started = now()

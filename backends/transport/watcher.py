@@ -5,6 +5,7 @@ from __future__ import annotations
 import select
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
@@ -36,6 +37,12 @@ class Watcher:
             if not self._thread:
                 self._start()
         self.interrupt()
+
+    def resume(self) -> None:
+        """Start the thread, if there was no thread or socket to spare when it was first needed."""
+        with self._lock:
+            if self.topics and not self._thread and not self.stopped:
+                self._start()
 
     def remove(self, topic: str) -> None:
         with self._lock:
@@ -84,8 +91,13 @@ class Watcher:
         try:
             self._wakeup_writer, self._wakeup_reader = socket.socketpair()
             self._wakeup_writer.setblocking(False)
-            thread.start()
-        except (RuntimeError, OSError) as error:  # no thread or socket to spare, so the core's slow re-read takes over
+            try:
+                thread.start()
+            except RuntimeError:
+                self._wakeup_writer.close()
+                self._wakeup_reader.close()
+                raise
+        except (RuntimeError, OSError) as error:  # the core's slow re-read takes over until `resume`
             self._failures.report(error)
         else:
             self._thread = thread
@@ -105,4 +117,7 @@ class Watcher:
                     self._fresh = set(self.topics)
                 resume = now() + _PAUSE_AFTER_BREAK
                 while not self.stopped and (now() < resume or not self.topics):
-                    self.sleep(resume - now() if self.topics else None)
+                    try:
+                        self.sleep(resume - now() if self.topics else None)
+                    except (OSError, MemoryError):  # the kernel is short of memory
+                        time.sleep(_PAUSE_AFTER_BREAK)

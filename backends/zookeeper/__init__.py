@@ -59,7 +59,7 @@ class _Client:
     """A session, and its connection to whichever server answers."""
 
     def __init__(
-        self, server: str, session: str | None = None, notify: Callable[[str | None], None] = lambda _: None
+        self, server: str, session: str | None = None, notify: Callable[[str | None], None] | None = None
     ) -> None:
         self.session = session
         """`id:password:timeout`. Without one, each connection starts a new session."""
@@ -230,6 +230,9 @@ class ZooKeeperBackend(Backend):
     def unwatch(self, topic: str) -> None:
         self._watcher.remove(topic)
 
+    def resume_watches(self) -> None:
+        self._watcher.resume()
+
     def diagnose(self, deadline: float) -> list[Finding]:
         self._call(self._observer, deadline, get_ephemerals(self._root))  # refused before 3.6
         config = self._fresh(GetData("/zookeeper/config", None), deadline)
@@ -366,7 +369,7 @@ class ZooKeeperBackend(Backend):
         return ConnectionError(str(error) or type(error).__name__)
 
     def _connect(self, client: _Client, deadline: float) -> Connection:
-        if client.connection and not client.connection.broken:
+        if client.connection and client.connection.usable:
             return client.connection
         return client.connecting.run(deadline, self._reconnect, client, deadline)
 

@@ -7,23 +7,22 @@ expired session silently, it stays with a silent server for 2/3 of the TTL, and 
 from __future__ import annotations
 
 import queue
-import select
 import ssl
 import struct
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext, suppress
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeAlias
 
 from kazoo.protocol import serialization as wire
 
 from leaderlib import hubs
-from leaderlib.clock import now
+from leaderlib.clock import note_progress, seconds_left
 from leaderlib.contract import SessionGone
 from leaderlib.url import Endpoint
 
-from ..transport.polling import new_poll
-from ..transport.sockets import connect, shut_down
+from ..transport.sockets import NonBlockingSocket, connect, shut_down
+from ..transport.syscalls import readable
 from .requests import error_for
 
 _REQUEST_HEADER = struct.Struct("!iii")
@@ -31,10 +30,18 @@ _EVENT_XID, _LOGIN_XID = -1, -4
 _LONGEST_FRAME = 2**28  # the first bytes of any text stand for more
 _UNREADABLE = (struct.error, ValueError, IndexError)
 _FOREIGN = "the answer is not ZooKeeper's"
+_CLOSED = "the connection was closed"
+_READ_FOR_ALL = b""
+"""Given to a caller in place of a reply, when the one that was reading has had its own."""
+
+_Replies: TypeAlias = "queue.SimpleQueue[bytes | None]"
 
 
 class Connection:
-    """Any number of threads may `call` at once. Raises OSError once it is broken, and never reconnects."""
+    """Any number of threads may `call` at once. Raises OSError once it is broken, and never reconnects.
+
+    One of the callers reads for all, so a lone one needs no other thread, and waits for the GIL only once.
+    """
 
     def __init__(
         self,
@@ -42,11 +49,11 @@ class Connection:
         tls: ssl.SSLContext | None,
         hello: wire.Connect,
         deadline: float,
-        notify: Callable[[str | None], None],
+        notify: Callable[[str | None], None] | None,
         *,
         closing: bool = False,
     ) -> None:
-        """Open or resume a session. `notify` gets the path of each watch event, and None when the connection ends.
+        """Open or resume a session. A thread gives `notify` the path of each watch event, and None at the end.
 
         Raises SessionGone if the session has ended, which `closing` sees to. A new session that is `closing` only
         shows what the server would grant.
@@ -55,130 +62,145 @@ class Connection:
         self.broken = False
         self._notify = notify
         self._xid = 0
-        self._waiting: dict[int, queue.SimpleQueue[bytes | None]] = {}
-        self._sending = threading.Lock()
-        self._tls = threading.Lock() if tls else nullcontext()  # OpenSSL cannot read and write at once
+        self._waiting: dict[int, _Replies] = {}
+        self._buffer = bytearray()
+        self._sending, self._reading = threading.Lock(), threading.Lock()
+        self._in_use = threading.Lock()  # for each single call on the socket
         self._socket = connect(endpoint, tls, deadline)
         try:
-            self._socket.setblocking(False)
-            # Resuming a session extends it. If the close waited for a reply, then while only replies are lost
-            # each attempt to end the session would keep it alive.
-            close_request = _REQUEST_HEADER.pack(8, 1, wire.Close.type) if closing else b""
-            self._send(wire.write_buffer(bytes(hello.serialize())) + close_request, deadline)
-            self._reply_by: float | None = deadline
-            frames = self._frames()
-            try:
-                self.granted, _ = wire.Connect.deserialize(next(frames), 0)
-                if self.granted.protocol_version or (self.granted.time_out <= 0 and not hello.session_id):
-                    raise ConnectionError(_FOREIGN)
-                if self.granted.time_out <= 0:
-                    raise SessionGone
-                if closing and hello.session_id:
-                    _, _, code = wire.reply_header_struct.unpack_from(next(frames))
-                    raise ConnectionError(type(error_for(code)).__name__) if code else SessionGone
-            except _UNREADABLE:
-                raise ConnectionError(_FOREIGN) from None
+            self._io = NonBlockingSocket(self._socket, self._in_use)
+            self._greet(hello, closing, deadline)
             if closing:
-                self.broken = True
-                self._socket.close()
-                return
-            self._reply_by = None
-            receive = hubs.across_patch(lambda: self._receive(frames))
-            threading.Thread(target=receive, name="leaderlib-zookeeper", daemon=True).start()
+                self.close()
+            elif notify:
+                listen = hubs.across_patch(lambda: self._listen(notify))
+                threading.Thread(target=listen, name="leaderlib-zookeeper", daemon=True).start()
         except BaseException:
-            self._socket.close()
+            self.close()
             raise
+
+    def _greet(self, hello: wire.Connect, closing: bool, deadline: float) -> None:
+        # Resuming a session extends it. If the close waited for a reply, then while only replies are lost
+        # each attempt to end the session would keep it alive.
+        close_request = _REQUEST_HEADER.pack(8, 1, wire.Close.type) if closing else b""
+        self._io.send(wire.write_buffer(bytes(hello.serialize())) + close_request, deadline)
+        try:
+            self.granted, _ = wire.Connect.deserialize(self._frame(deadline), 0)
+            if self.granted.protocol_version or (self.granted.time_out <= 0 and not hello.session_id):
+                raise ConnectionError(_FOREIGN)
+            if self.granted.time_out <= 0:
+                raise SessionGone
+            if closing and hello.session_id:
+                _, _, code = wire.reply_header_struct.unpack_from(self._frame(deadline))
+                raise ConnectionError(type(error_for(code)).__name__) if code else SessionGone
+        except _UNREADABLE:
+            raise ConnectionError(_FOREIGN) from None
+
+    @property
+    def usable(self) -> bool:
+        """With no thread to listen, an idle connection has something to read only when the server has closed it."""
+        if not self._notify and not self._waiting:
+            with self._sending:
+                hung_up = not self.broken and not self._waiting and readable([self._socket.fileno()])
+            if hung_up:
+                self.close()
+        return not self.broken
 
     def call(self, deadline: float, *requests: Any) -> list[Any]:
         """Send the requests together. Each result is kazoo's value for the reply, or its error, not raised."""
-        replies: queue.SimpleQueue[bytes | None] = hubs.new_queue()
+        replies: _Replies = hubs.new_queue()
         bodies = [(request.type, request.serialize()) for request in requests]
-        with self._sending:
-            packet = bytearray()
-            for kind, body in bodies:
-                self._xid = self._xid % (2**31 - 1) + 1
-                xid = _LOGIN_XID if kind == wire.Auth.type else self._xid
-                self._waiting[xid] = replies
-                packet += _REQUEST_HEADER.pack(len(body) + 8, xid, kind) + body
-            try:
+        try:
+            with self._sending:
+                packet = bytearray()
+                for kind, body in bodies:
+                    self._xid = self._xid % (2**31 - 1) + 1
+                    xid = _LOGIN_XID if kind == wire.Auth.type else self._xid
+                    self._waiting[xid] = replies
+                    packet += _REQUEST_HEADER.pack(len(body) + 8, xid, kind) + body
                 if self.broken:
-                    raise ConnectionError("the connection was closed")
-                self._send(packet, deadline)
-            except BaseException:  # Ctrl-C too: half a request would garble the next
-                self.close()
-                raise
-        results = []
-        for request in requests:  # ZooKeeper answers a session's requests in order
-            try:
-                reply = replies.get(timeout=max(deadline - now(), 0))
-            except queue.Empty:
-                raise TimeoutError from None
-            if reply is None:
-                raise ConnectionError("the connection was closed")
-            parse = getattr(request, "deserialize", None)
-            try:
-                _, _, code = wire.reply_header_struct.unpack_from(reply)
-                results.append(error_for(code) if code else parse and parse(reply, wire.reply_header_struct.size))
-            except _UNREADABLE:
+                    raise ConnectionError(_CLOSED)
+                self._io.send(bytes(packet), deadline)
+            # ZooKeeper answers a session's requests in order.
+            return [_result(request, self._reply(replies, deadline)) for request in requests]
+        except BaseException as error:  # Ctrl-C too: half a request or a reply would garble the next
+            self.close()
+            if isinstance(error, _UNREADABLE) and not isinstance(error, OSError):
                 raise ConnectionError(_FOREIGN) from None
-        return results
+            raise
+        finally:
+            if self.broken:  # whoever closed it may have left the socket to this reader
+                self.close()
 
     def close(self) -> None:
-        """Fail the calls that are under way, and let the receiving thread end. The session stays."""
+        """Fail the calls that are under way, and let any listening thread end. The session stays."""
         self.broken = True
-        with suppress(OSError):
+        with self._in_use, suppress(OSError):
             shut_down(self._socket)
+        for replies in list(self._waiting.values()):
+            replies.put(None)
+        if self._reading.acquire(blocking=False):  # for good. A reader would go on polling a descriptor that is reused
+            with self._in_use, suppress(OSError):
+                self._socket.close()
 
     def forget(self) -> None:
         """In a forked child: drop this process's copy of the socket, and send nothing."""
         self._socket.close()
 
-    def _send(self, packet: bytes | bytearray, deadline: float) -> None:
-        rest = memoryview(packet)
-        while rest:
-            try:
-                with self._tls:
-                    rest = rest[self._socket.send(rest) :]
-            except (BlockingIOError, ssl.SSLWantWriteError, ssl.SSLWantReadError):
-                self._await(select.POLLOUT, deadline)
-
-    def _await(self, event: int, deadline: float | None) -> None:
-        poll = new_poll()
-        poll.register(self._socket.fileno(), event)
-        if not poll.poll(None if deadline is None else max(deadline - now(), 0) * 1000):
-            raise TimeoutError
-
-    def _frames(self) -> Iterator[bytes]:
-        buffer = bytearray()
+    def _reply(self, replies: _Replies, deadline: float) -> bytes:
         while True:
-            self._await(select.POLLIN, self._reply_by)
+            if replies.empty() and not self._notify and self._reading.acquire(blocking=False):
+                try:
+                    while replies.empty():
+                        self._dispatch(self._frame(deadline))
+                finally:
+                    self._reading.release()
+                for successor in list(self._waiting.values())[:1]:
+                    successor.put(_READ_FOR_ALL)
             try:
-                with self._tls:
-                    chunk = self._socket.recv(65536)  # more than a TLS record, so that none lingers unseen by poll
-            except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
-                continue
-            if not chunk:
-                raise ConnectionError("the server closed the connection: it may lack a quorum, or expect TLS")
-            buffer += chunk
-            while len(buffer) >= (end := 4 + int.from_bytes(buffer[:4])):
-                yield bytes(buffer[4:end])
-                del buffer[:end]
-            if end > _LONGEST_FRAME:
-                raise ConnectionError(_FOREIGN)
+                reply = replies.get(timeout=seconds_left(deadline))
+            except queue.Empty:
+                raise TimeoutError from None
+            if reply is None:
+                raise ConnectionError(_CLOSED)
+            if reply != _READ_FOR_ALL:
+                note_progress(deadline)
+                return reply
 
-    def _receive(self, frames: Iterator[bytes]) -> None:
+    def _listen(self, notify: Callable[[str | None], None]) -> None:
         try:
-            with suppress(OSError, *_UNREADABLE):
-                for frame in frames:
-                    (xid,) = wire.int_struct.unpack_from(frame)
-                    if xid == _EVENT_XID:
-                        self._notify(wire.Watch.deserialize(frame, wire.reply_header_struct.size)[0].path)
-                    elif replies := self._waiting.pop(xid, None):
-                        replies.put(frame)
+            if self._reading.acquire(blocking=False):
+                try:
+                    with suppress(OSError, MemoryError, *_UNREADABLE):
+                        while True:
+                            self._dispatch(self._frame(None))
+                finally:
+                    self._reading.release()
         finally:
             self.close()
-            with self._sending:
-                self._socket.close()
-                for replies in self._waiting.values():
-                    replies.put(None)
-            self._notify(None)
+            notify(None)
+
+    def _dispatch(self, frame: bytes) -> None:
+        (xid,) = wire.int_struct.unpack_from(frame)
+        if xid == _EVENT_XID and self._notify:
+            self._notify(wire.Watch.deserialize(frame, wire.reply_header_struct.size)[0].path)
+        elif replies := self._waiting.pop(xid, None):
+            replies.put(frame)
+
+    def _frame(self, deadline: float | None) -> bytes:
+        buffer = self._buffer
+        while len(buffer) < (end := 4 + int.from_bytes(buffer[:4])):
+            if end > _LONGEST_FRAME:
+                raise ConnectionError(_FOREIGN)
+            if not (chunk := self._io.receive(deadline)):
+                raise ConnectionError("the server closed the connection: it may lack a quorum, or expect TLS")
+            buffer += chunk
+        frame = bytes(buffer[4:end])
+        del buffer[:end]
+        return frame
+
+
+def _result(request: Any, reply: bytes) -> Any:
+    parse = getattr(request, "deserialize", None)
+    _, _, code = wire.reply_header_struct.unpack_from(reply)
+    return error_for(code) if code else parse and parse(reply, wire.reply_header_struct.size)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
+import errno
 from collections import deque
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 
 from leaderlib import forks
+from leaderlib.clock import SlidingDeadline
 from leaderlib.contract import Backend, Claim, Evidence, Finding, Grant, NotYet, Record, SessionGone, Survey
 from leaderlib.core.outages import Outages
 from leaderlib.core.reporter import Reporter
@@ -18,6 +19,7 @@ from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
 T = TypeVar("T")
 
 _SHORTEST_ATTEMPT = 0.02  # a shorter one could only replace the real cause with "no answer in time"
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
 
 
 class Service:
@@ -27,7 +29,8 @@ class Service:
         self.ttl = backend.ttl
         self.connect_timeout = connect_timeout if backend.retry_outages else 0.0
         self.call_timeout = min(connect_timeout / 3, 5.0)
-        """For one attempt: two silent endpoints leave time for a third."""
+        """For how long an endpoint may be silent: two such leave time for a third."""
+        self._longest_call = connect_timeout
         self.outages = Outages(runtime.now, reporter)
         self.closing = Flag()
         """Set when the coordinator begins to close. It ends every retry."""
@@ -36,6 +39,7 @@ class Service:
         self._runtime = runtime
         self._now = runtime.now
         self._durations = deque([0.0], maxlen=2)
+        self._resume_watches_at = FOREVER
         self._disconnected = False
 
     def __str__(self) -> str:
@@ -53,6 +57,11 @@ class Service:
     def check_open(self) -> None:
         if self.closing.is_set:
             raise ConfigError("this coordinator is closed: call leaderlib.connect again")
+
+    def deadline(self, until: float = FOREVER) -> float:
+        """For one attempt, which may take longer than `call_timeout` as long as the service is answering."""
+        start = self._now()
+        return SlidingDeadline(start, min(self.call_timeout, until - start), min(start + self._longest_call, until))
 
     # Retries
 
@@ -92,7 +101,12 @@ class Service:
         longest_backoff: float = 0.5,
     ) -> T:
         """Repeat an attempt that has just ended in `failure`. Raises the last failure at `until`, or Stopped."""
-        import tenacity  # here, because it would double the time to import leaderlib
+        while not _import_tenacity():
+            if await driver.sleep(0.1, *stop):
+                raise Stopped
+            if self._now() > until:
+                raise failure
+        import tenacity
 
         def is_late(_: object = None) -> bool:
             return until - self._now() < _SHORTEST_ATTEMPT
@@ -121,10 +135,8 @@ class Service:
         if self._disconnected:
             self.check_open()
         sent, outages = self._now(), self.outages
-        deadline = sent + self.call_timeout
         # A task's request may have waited for a thread. That counts against it only if the service is away.
-        if deadline > until and (not first or outages.failed_at > started):
-            deadline = max(until, sent + 0.001)
+        deadline = self.deadline(max(until, sent + 0.001) if not first or outages.failed_at > started else FOREVER)
         try:
             result = request(*arguments, deadline)
         except NotYet:
@@ -137,6 +149,9 @@ class Service:
             raise failure from failure.__cause__
         outages.answered(sent)
         self._durations.append(self._now() - sent)
+        if sent > self._resume_watches_at:
+            self._resume_watches_at = sent + 1
+            self._backend.resume_watches()
         return result
 
     def _call(self, method: Callable[..., T], *arguments: object, serves: bool = True) -> T:
@@ -153,7 +168,7 @@ class Service:
         except Exception as error:
             if self.closing.is_set and isinstance(error, LeaderlibError):
                 raise
-            failure = self.outages.failed(error)
+            failure = self.outages.failed(_as_shortage(error) or error)
             raise failure from failure.__cause__
         finally:
             runtime.requesting.discard(thread)
@@ -165,13 +180,14 @@ class Service:
 
     def _note_served(self, serves: bool) -> None:
         self.outages.served |= serves
-        # Not at the first retry, when there may be no descriptor to spare, or another thread may be about to fork.
-        with contextlib.suppress(OSError):
-            import tenacity  # noqa: F401
+        _import_tenacity()  # not at the first retry, when another thread may be about to fork
 
     # The contract
 
     def open(self, deadline: float) -> Grant:
+        # From afar, TLS, a login and a first use add up to 15 round trips, and starting again would lose them.
+        if isinstance(deadline, SlidingDeadline):
+            deadline.limit += self._longest_call
         return self._call(self._backend.open, deadline, serves=False)
 
     def renew(self, session: str, claims: Sequence[Claim], deadline: float) -> Collection[str]:
@@ -209,6 +225,7 @@ class Service:
 
     def watch(self, topic: str, wake: Callable[[], None]) -> None:
         self._backend.watch(topic, wake)
+        self._resume_watches_at = min(self._resume_watches_at, self._now() + 1)
 
     def unwatch(self, topic: str) -> None:
         self._backend.unwatch(topic)
@@ -219,3 +236,29 @@ class Service:
 
     def forked(self) -> None:
         self._backend.forked()
+
+
+def _as_shortage(error: BaseException) -> Unavailable | None:
+    """A want of descriptors, memory or threads passes like an outage, though it may look like a file that is amiss."""
+    cause: BaseException | None = error
+    while cause and not (
+        isinstance(cause, MemoryError)
+        or (isinstance(cause, OSError) and cause.errno in _SHORTAGES)
+        or (isinstance(cause, RuntimeError) and "start new thread" in str(cause))
+    ):
+        cause = cause.__cause__ or (cause.__context__ if cause.__suppress_context__ else None)
+    if not cause:
+        return None
+    reason = getattr(cause, "strerror", None) or str(cause) or "out of memory"
+    shortage = Unavailable(f"this process cannot make a request ({reason}): if this lasts, raise its limits")
+    shortage.__cause__ = cause
+    return shortage
+
+
+def _import_tenacity() -> bool:
+    """False in a shortage. It is imported late because it would double the time to import leaderlib."""
+    try:
+        import tenacity  # noqa: F401
+    except (OSError, MemoryError):
+        return False
+    return True

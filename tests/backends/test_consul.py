@@ -80,13 +80,13 @@ def test_the_ttl_lies_between_the_servers_minimum_and_the_longest_lock_delay(ser
 
 def test_a_leader_that_has_not_replayed_its_log_does_not_end_a_session(server, namespace, monkeypatch):
     with bare(server.url, namespace, ttl=60) as backend:
-        session, request, unknown = backend.open(now() + 20).session, backend._api.request, str(uuid.uuid4())
+        session, pipeline, unknown = backend.open(now() + 20).session, backend._api.pipeline, str(uuid.uuid4())
 
-        def forgetful(method, path, *arguments, **options):
-            reply = request(method, path.replace(f"renew/{session}", f"renew/{unknown}"), *arguments, **options)
-            return reply._replace(body=reply.body.replace(unknown.encode(), session.encode()))
+        def forgetful(requests, *arguments, **options):
+            (reply,) = pipeline([("PUT", f"session/renew/{unknown}", None), *requests[1:]], *arguments, **options)
+            return [reply._replace(body=reply.body.replace(unknown.encode(), session.encode()))]
 
-        monkeypatch.setattr(backend._api, "request", forgetful)
+        monkeypatch.setattr(backend._api, "pipeline", forgetful)
         with pytest.raises(leaderlib.Unavailable):
             backend.renew(session, [], now() + 20)
 

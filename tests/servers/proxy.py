@@ -110,7 +110,7 @@ class Proxy:
                 if direction == "requests":
                     self.requests += 1
                     if reply := self._answer:
-                        source.sendall(reply)
+                        source.sendall(reply * max(data.count(b" HTTP/1.1\r\n"), 1))
                         if b" HTTP/1.1\r\n" in data:
                             continue
                         break

@@ -34,7 +34,7 @@ class Monitor:
         self._renewed = True
         self._session.on_contention.wake()
 
-    def run(self, timeout: Callable[[], float]) -> None:
+    def run(self, deadline: Callable[[], float], keep_quiet: Callable[[], bool]) -> None:
         """Returns once the session has ended. A request that fails is made again after the next renewal."""
         session, now, survey_at = self._session, self._runtime.now, FOREVER
         session.ended.listen(session.on_contention.wake)
@@ -42,12 +42,13 @@ class Monitor:
             renewed, self._renewed = self._renewed, False
             if renewed and session.leases:
                 with contextlib.suppress(LeaderlibError):
-                    revocation.obey(self._service.ids(revocation.KEY, now() + timeout()), session.leases)
-            if self._has_register and (renewed or now() >= survey_at):
+                    revocation.obey(self._service.ids(revocation.KEY, deadline()), session.leases)
+            if renewed or now() >= survey_at:
                 with contextlib.suppress(LeaderlibError):
-                    self._survey(now() + timeout())
+                    self._survey(deadline())
                 survey_at = FOREVER
-            if self._has_register and (self._is_watching() or now() < session.contended_at + CONTENDING_SECONDS):
+            waiting = self._is_watching() or now() < session.contended_at + CONTENDING_SECONDS
+            if self._has_register and waiting and not keep_quiet():
                 survey_at = min(survey_at, now() + SURVEY_INTERVAL)
             run(session.on_contention.wait(survey_at - now()))
 

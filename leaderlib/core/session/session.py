@@ -124,7 +124,7 @@ class Session:
         service, settled = self._service, not claim.unanswered
         # Releases that queued for a thread must not each wait out the outage that the first of them met.
         if not self.closed.is_set and service.outages.failed_at < asked_at:
-            deadline = deadline or self._runtime.now() + service.call_timeout
+            deadline = deadline or service.deadline()
             try:
                 try:
                     service.release(claim, deadline)
@@ -139,12 +139,12 @@ class Session:
 
     # Renewal
 
-    def renew(self, timeout: float) -> None:
+    def renew(self, deadline: float) -> None:
         """One attempt. Raises as `Backend.renew` does."""
         sent = self._runtime.now()
         with self._mutex:
             audit = self.ledger.audit(sent)
-        standing = set(self._service.renew(self.id, audit.claims, sent + timeout))
+        standing = set(self._service.renew(self.id, audit.claims, deadline))
         with self._mutex:
             gone, orphans = self.ledger.reconcile(audit, standing)
         for claim in gone:

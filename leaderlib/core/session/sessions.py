@@ -86,7 +86,9 @@ class Sessions:
             self._all[session.id] = session
             if self._guard:
                 self._guard.opened(session.id)
-            runtime.host.start_thread(partial(monitor.run, renewal.timeout), "leaderlib-monitor")
+            runtime.host.start_thread(
+                partial(monitor.run, renewal.request_deadline, renewal.needs_quiet), "leaderlib-monitor"
+            )
             session.end_at_deadline()
             runtime.host.start_thread(partial(self._tend, session, renewal, monitor), "leaderlib-renewal")
         except BaseException as error:  # it has no claim, so it may as well expire

@@ -90,7 +90,7 @@ class Attempt:
             return
         try:  # not through `ask`, which refuses a closed coordinator
             value = history.dump(self.entry._replace(shutdown=True))
-            service.store(self.lease.claim, value, runtime.now() + service.call_timeout)
+            service.store(self.lease.claim, value, service.deadline())
         except LeaderlibError as error:
             log.warning("the shutdown may cost the job %r an attempt: %s", self.lease.name, error)
         finally:
