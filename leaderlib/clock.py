@@ -32,7 +32,7 @@ class SlidingDeadline(float):
     timeout: float
 
     def __new__(cls, start: float, timeout: float, limit: float, renewal: bool = False) -> Self:
-        self = float.__new__(cls, at := min(start + timeout, limit))
+        self = float.__new__(cls, at := limit if start + timeout > limit else start + timeout)
         self.at, self.timeout, self.limit, self.renewal = at, timeout, limit, renewal
         return self
 
@@ -40,7 +40,8 @@ class SlidingDeadline(float):
 def note_progress(deadline: float) -> None:
     """A request has just left, or some of a reply has come."""
     if type(deadline) is SlidingDeadline:
-        deadline.at = min(now() + deadline.timeout, deadline.limit)
+        at = now() + deadline.timeout
+        deadline.at = at if at < deadline.limit else deadline.limit
 
 
 def seconds_left(deadline: float) -> float:

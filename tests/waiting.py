@@ -67,7 +67,7 @@ def remembered(coordinator):
     engine = coordinator._engine()
     ledgers = [session.ledger for session in engine.sessions.all()]
     queues = engine.waiting.queues
-    tables = [queues.holders, queues._tickets, queues._ticket_of, engine.watches._wakeups]
+    tables = [queues._leases, queues._tickets, queues._ticket_of, engine.watches._wakeups]
     tables += [ledger.wanted for ledger in ledgers]
     # A request that got no answer may still land, so its claim is rightly remembered.
     tables += [[claim for claim in list(ledger.orphans.values()) if not claim.unanswered] for ledger in ledgers]

@@ -21,8 +21,6 @@ class Outages:
     def __init__(self, now: Callable[[], float], reporter: Reporter) -> None:
         self.served = False
         """Whether first contact has succeeded. From then on, no answer is final."""
-        self.reached_at = 0.0
-        """When the last request that was answered left."""
         self.failed_at = 0.0
         """When a request last failed, or 0 if one has been answered since."""
         self.delayed_at = 0.0
@@ -33,8 +31,7 @@ class Outages:
         self._announced = False
         self._refusals = Throttle()
 
-    def answered(self, sent: float) -> None:
-        self.reached_at = sent
+    def answered(self) -> None:
         self._failing_since = self.failed_at = 0.0
         if self._announced:
             self._announced = False

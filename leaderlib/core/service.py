@@ -32,6 +32,7 @@ class Service:
         """For how long an endpoint may be silent: two such leave time for a third."""
         self._longest_call = connect_timeout
         self.outages = Outages(runtime.now, reporter)
+        self.used = False
         self.closing = Flag()
         """Set when the coordinator begins to close. It ends every retry."""
         self._backend = runtime.host.share(backend)
@@ -50,10 +51,6 @@ class Service:
         """How long a request takes: the shorter of the last two, since either may have had to connect."""
         return min(self._durations.copy())
 
-    @property
-    def used(self) -> bool:
-        return bool(self.outages.reached_at or self.outages.failed_at or self.outages.served)
-
     def check_open(self) -> None:
         if self.closing.is_set:
             raise ConfigError("this coordinator is closed: call leaderlib.connect again")
@@ -61,7 +58,8 @@ class Service:
     def deadline(self, until: float = FOREVER) -> float:
         """For one attempt, which may take longer than `call_timeout` as long as the service is answering."""
         start = self._now()
-        return SlidingDeadline(start, min(self.call_timeout, until - start), min(start + self._longest_call, until))
+        limit = start + self._longest_call
+        return SlidingDeadline(start, self.call_timeout, limit if limit < until else until)
 
     # Retries
 
@@ -134,7 +132,7 @@ class Service:
         forks.check()
         if self._disconnected:
             self.check_open()
-        sent, outages = self._now(), self.outages
+        sent, outages, self.used = self._now(), self.outages, True
         # A task's request may have waited for a thread. That counts against it only if the service is away.
         deadline = self.deadline(max(until, sent + 0.001) if not first or outages.failed_at > started else FOREVER)
         try:
@@ -147,7 +145,7 @@ class Service:
                 raise
             failure = outages.failed(error, retry_forever=True)
             raise failure from failure.__cause__
-        outages.answered(sent)
+        outages.answered()
         self._durations.append(self._now() - sent)
         if sent > self._resume_watches_at:
             self._resume_watches_at = sent + 1

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from leaderlib.core.engine import Engine
 from leaderlib.core.lease import ManagedLease
@@ -51,6 +51,15 @@ class Campaign(Flag):
             _inside.reset(token)
             self._done.set()
         return None
+
+    def spawn(self, steps: Coroutine[Any, Any, object]) -> None:
+        """Run what `conduct` returned in the background."""
+        try:
+            self.engine.runtime.spawn(steps)
+        except (RuntimeError, OSError):  # no thread or descriptor: it never began
+            steps.close()
+            self._done.set()
+            raise
 
     def leasing(self, name: str, key: str) -> contextlib.AbstractContextManager[ManagedLease]:
         return self.engine.leasing(name, key, self)

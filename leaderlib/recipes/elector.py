@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from leaderlib import forks, records
 from leaderlib.checks import check_int, finished, is_async
@@ -164,7 +164,7 @@ class Elector:
             if lease.remaining() and not lease.scoped:
                 self._log("resigned as", lease)
             await lease.release(driver)
-        elif self._campaign and not self._campaign.waits_for_caller(driver):
+        elif self._campaign and not lease.status.released_at and not self._campaign.waits_for_caller(driver):
             await driver.sleep(lease.session.deadline.ttl, term_over)
             lease.lose("its work did not stop within a TTL of resign()")  # nothing, if it has been released
 
@@ -227,7 +227,8 @@ class Elector:
         async def lead(lease: Lease) -> T:
             return finished(work(lease))
 
-        return run(self._begin(self._engine().runtime.blocking, lead))
+        campaign = self._begin()
+        return run(campaign.conduct(partial(self._keep_leading, campaign, campaign.engine.runtime.blocking, lead)))
 
     async def arun(self, work: Callable[[Lease], Awaitable[T]]) -> T | None:
         """Like `run`. A lost lease cancels `work`, and the campaign goes on."""
@@ -237,7 +238,9 @@ class Elector:
                 raise TypeError("arun takes a coroutine function: for a plain one, use run or start")
             return await steps
 
-        return await self._begin(self._engine().runtime.on_loop, lead, cancel=True)
+        campaign = self._begin()
+        driver = campaign.engine.runtime.on_loop
+        return await campaign.conduct(partial(self._keep_leading, campaign, driver, lead, cancel=True))
 
     def start(self, on_elected: Callback | None = None, on_lost: Callback | None = None) -> None:
         """Campaign in the background. The callbacks strictly alternate, on threads of their own.
@@ -262,7 +265,8 @@ class Elector:
                 await lease._managed.release(driver)
                 await driver.sleep(1, self._campaign)
 
-        engine.runtime.spawn(self._begin(driver, lead))
+        campaign = self._begin()
+        campaign.spawn(campaign.conduct(partial(self._keep_leading, campaign, driver, lead)))
 
     def stop(self) -> None:
         """End `start`, `run` or a waiting `acquire`, wait for the work to drain, and resign."""
@@ -279,16 +283,14 @@ class Elector:
         if self._lease and not self._lease._managed.scoped:
             await self._resign(driver)
 
-    def _begin(
-        self, driver: Driver, lead: Callable[[Lease], Awaitable[T]], *, cancel: bool = False
-    ) -> Coroutine[Any, Any, T | None]:
+    def _begin(self) -> Campaign:
         if self.is_leader or (self._campaign and self._campaign.running):
             raise RuntimeError(f"this elector for {self.name!r} is already leading or campaigning: stop it first")
-        campaign = self._campaign = Campaign(self._engine())
-        return campaign.conduct(partial(self._keep_leading, campaign, driver, lead, cancel))
+        self._campaign = Campaign(self._engine())
+        return self._campaign
 
     async def _keep_leading(
-        self, campaign: Campaign, driver: Driver, lead: Callable[[Lease], Awaitable[T]], cancel: bool
+        self, campaign: Campaign, driver: Driver, lead: Callable[[Lease], Awaitable[T]], *, cancel: bool = False
     ) -> T | None:
         while await self._health.wait(campaign.engine, driver, FOREVER, campaign):
             with campaign.leasing(self.name, self._key) as lease:

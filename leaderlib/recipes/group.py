@@ -73,7 +73,7 @@ class Membership:
             stop.listen(lease.ask_to_stop)
             await engine.acquire(lease, driver, options._replace(retry_forever=bool(self._retry_until)))
             self._campaign, self._lease = campaign, lease
-            engine.runtime.spawn(campaign.conduct(partial(self._stay, campaign, lease, options)))
+            campaign.spawn(campaign.conduct(partial(self._stay, campaign, lease, options)))
         except BaseException:
             campaign.set()
             lease.abandon()

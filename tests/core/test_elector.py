@@ -181,3 +181,15 @@ def test_stop_ends_an_acquire_that_is_waiting(fake, started):
         assert "stopped" in str(acquiring.exception(20))
     until(lambda: not fake._store.claims)
     assert elector.acquire().valid
+
+
+def test_resigning_while_another_leads_returns_at_once(fake, patient_queue):
+    elector = fake.connect(ttl=600).elector("job")
+    elector.start()
+    elector.acquire()
+    successor = in_thread(fake.connect().elector("job").acquire)
+    until(lambda: "leaderlib/next/job" in fake._store.claims)
+    elector.resign()
+    successor.result(20)
+    until_queued(fake.connect(), "job")
+    in_thread(elector.resign).result(20)

@@ -217,7 +217,8 @@ class ManagedLease(Flag):
     def _free(self) -> None:
         """Blocks for a round trip."""
         try:
-            if self._has_claim and self.session.drop(self.claim):
+            # An orphan already, if an interrupt has cut an earlier call short.
+            if self._has_claim and (self.session.drop(self.claim) or self.claim.id in self.session.ledger.orphans):
                 self.session.release(self.claim, self.status.released_at)
         finally:
             self._on_freed(self)

@@ -33,7 +33,7 @@ class Stopped(Exception):
 
 
 class Flag:
-    """Set once, from any thread or from a signal handler. Its listeners must be quick and must not take the mutex."""
+    """Set once, from any thread or from a signal handler. Its listeners run there, so they must be quick."""
 
     __slots__ = ("_listeners", "is_set")
 
@@ -136,7 +136,8 @@ class BlockingDriver(Driver):
         return _BlockingWakeup(self._host)
 
     async def call(self, function: Callable[[*Args], T], *arguments: *Args) -> T:
-        return self._host.call(function, *arguments)
+        result: T = self._host.call(function, *arguments)
+        return result
 
     async def call_user(self, function: Callable[[*Args], T], *arguments: *Args) -> T:
         return function(*arguments)

@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, cast
 
 from leaderlib import hubs
 from leaderlib.core.runtime.host import Host
-from leaderlib.core.runtime.workers import Workers, perform
+from leaderlib.core.runtime.timers import Timers, perform
+from leaderlib.core.runtime.workers import Workers
 from leaderlib.events import log
 
 if TYPE_CHECKING:
@@ -92,7 +93,7 @@ class _SharedBackend:
     def __init__(self, host: GreenHost, backend: Any) -> None:
         self._host = host
         self._backend = backend
-        self._in_order = Workers(host, host.mutex(), "leaderlib-backend", 1)
+        self._in_order = Workers(host, host.mutex(), Timers(host, host.mutex()), "leaderlib-backend", 1)
         self._is_used = False
 
     def __getattr__(self, method: str) -> Any:

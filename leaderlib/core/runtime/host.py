@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import threading
 from collections.abc import Callable
 from datetime import UTC, datetime
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from leaderlib import clock, hubs
 
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
 T = TypeVar("T")
-Args = TypeVarTuple("Args")
 
 
 class _ThreadLocal(threading.local):
@@ -53,9 +53,8 @@ class Host:
     def start_loop_thread(self, target: Callable[[], object]) -> None:
         self.start_thread(target, "leaderlib-loop")
 
-    def call(self, function: Callable[[*Args], T], *arguments: *Args) -> T:
-        """Call something of ours that makes requests, and wait for it."""
-        return function(*arguments)
+    call: Any = staticmethod(operator.call)
+    """Call something of ours that makes requests, and wait for it."""
 
     def current_thread(self) -> object:
         """Unlike a thread's id, this is never used again for another."""

@@ -60,7 +60,10 @@ class _LoopWakeup(Wakeup):
                 if timeout <= 0:
                     self._resume()
                 elif timeout < FOREVER:
-                    timer = self._timers.call_at(self._now() + timeout, self._resume)
+                    try:
+                        timer = self._timers.call_at(self._now() + timeout, self._resume)
+                    except RuntimeError:  # there is no thread to spare
+                        self._loop.call_later(timeout, _settle, self._future, None)
                 await self._future
         finally:
             self._future = None

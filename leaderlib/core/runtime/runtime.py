@@ -32,9 +32,9 @@ class Runtime:
         """The exception, since starting a watch may take a while. It is never held together with the other."""
         self.blocking: Driver = BlockingDriver(host)
         self.timers = Timers(host, self.mutex)
-        self.requests = Workers(host, self.mutex, "leaderlib-request", REQUEST_THREADS)
-        self.callbacks = Workers(host, self.mutex, "leaderlib-callback", FOREVER, user_code=True)
-        self.reports = Workers(host, self.mutex, "leaderlib-report", 1, user_code=True)
+        self.requests = Workers(host, self.mutex, self.timers, "leaderlib-request", REQUEST_THREADS)
+        self.callbacks = Workers(host, self.mutex, self.timers, "leaderlib-callback", FOREVER, user_code=True)
+        self.reports = Workers(host, self.mutex, self.timers, "leaderlib-report", 1, user_code=True)
 
     @cached_property
     def on_loop(self) -> Driver:

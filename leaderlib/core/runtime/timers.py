@@ -4,11 +4,21 @@ from __future__ import annotations
 
 import heapq
 import itertools
+from collections.abc import Callable
 from threading import RLock
 
 from leaderlib.core.runtime.drivers import BlockingDriver, run
 from leaderlib.core.runtime.host import Host
-from leaderlib.core.runtime.workers import Job, perform
+from leaderlib.events import log
+
+Job = Callable[[], object]
+
+
+def perform(job: Job) -> None:
+    try:
+        job()
+    except BaseException:
+        log.exception("unexpected error in a background thread")
 
 
 class Timers:
@@ -22,13 +32,13 @@ class Timers:
         self._running = False
 
     def call_at(self, when: float, job: Job) -> int:
-        """Returns a number for `cancel`, which is never 0."""
+        """Returns a number for `cancel`, which is never 0. Raises RuntimeError if it needs a thread and gets none."""
         with self._mutex:
             number = next(self._numbers)
-            self._jobs[number] = job
             if not self._times or when < self._times[0][0]:
                 self._wakeup.wake()
             heapq.heappush(self._times, (when, number))
+            self._jobs[number] = job  # after that, in case of an interrupt
             if not self._running:
                 self._host.start_thread(self._serve, "leaderlib-timers")
                 self._running = True

@@ -151,7 +151,7 @@ class Session:
             if lease := self.leases.get(claim.id):
                 lease.lose(RECORD_GONE)
         self.deadline.renewed(sent, self._runtime.now())
-        self._service.outages.answered(sent)
+        self._service.outages.answered()
         renewed, self._renewed = self._renewed, Flag()
         renewed.set()
         for claim in orphans:

@@ -145,8 +145,8 @@ class Sessions:
 
     def stands(self, claim: OwnClaim | None) -> bool:
         """As far as this process knows."""
-        session = claim and not claim.dropped_at and not claim.gone and self._all.get(claim.session)
-        return bool(session and not session.ended.is_set)
+        session = self.live()
+        return bool(claim and session and claim.session == session.id and not claim.dropped_at and not claim.gone)
 
     def abandon(self, *claims: OwnClaim | None) -> None:
         """Drop the claims, and release them in the background in this order."""

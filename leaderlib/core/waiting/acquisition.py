@@ -44,8 +44,8 @@ class State(StrEnum):
 class Position:
     """What is known of one ticket. It belongs to the first waiter on that ticket, and passes to the next."""
 
-    ticket = ""
-    """Its id, once it has been taken."""
+    ticket_id = ""
+    """Once it has been taken."""
     number = 0
     ahead: Sequence[str] = ()
     reserved = False
@@ -53,10 +53,12 @@ class Position:
     """A ticket that serves many waiters is replaced now and then, or those behind it could take it for stalled."""
     contended = False
     """Whether another is known to have had the name."""
+    tended_at = 0.0
+    """When its first waiter last woke."""
 
     @property
     def is_head(self) -> bool:
-        return bool(self.ticket) and not self.ahead
+        return bool(self.ticket_id) and not self.ahead
 
 
 class Acquisition:
@@ -74,16 +76,24 @@ class Acquisition:
     watches_tickets = 1
     """How many of those before ours. Two after a long wait, to notice if the nearer becomes the head but is dead."""
 
+    was_refused = False
+
     _queue: Sequence[str] = ()
+    """The other tickets, as last read."""
+    # While following
     _neighbours = ("", "")
-    _long_wait_at = 0.0
-    _head_stalls_at = 0.0
-    _rival_stalls_at = 0.0
+    """The head, and the ticket before ours. When either changes, the queue has moved."""
+    _is_second = False
+    """Whether all the tickets ahead are one process's."""
     _holder_due = False
+    _long_wait_at = _head_stalls_at = _rival_stalls_at = 0.0
+    # At the head
     _claim_due = True
+    """Whether the name may have changed since our last claim."""
     _reservations_left = 2
-    _blocker = ""
-    _preempted = ""
+    """Tries until the next wait: one, and one after clearing a rival's away."""
+    _blocker = _preempted = ""
+    """The holders that last refused us, and that we last asked to step down."""
 
     def __init__(self, deadline: float, priority: int | None, *, eager: bool, expects_queue: bool) -> None:
         """A waiter is `eager` if its process has only just released the name."""
@@ -95,8 +105,8 @@ class Acquisition:
     # Inside the process
 
     def promoted(self, position: Position, now: float) -> None:
-        self.position = position
-        if position.ticket:
+        self.position, position.tended_at = position, now
+        if position.ticket_id:
             self._advance(now)
         else:
             self.state = State.READING_QUEUE if self._expects_queue and now < self.deadline else State.TRYING
@@ -118,7 +128,7 @@ class Acquisition:
 
     def refused(self, holder: Record | None, now: float) -> None:
         self.holder, position, as_newcomer = holder, self.position, self.state is not State.CLAIMING
-        self._expects_queue = False
+        self._expects_queue, self.was_refused = False, True
         if position:
             position.contended = True
         if now >= self.deadline:
@@ -139,30 +149,30 @@ class Acquisition:
 
     def queue_read(self, ids: Iterable[str], now: float, *, ticket_is_live: bool) -> None:
         position = self._own_position()
-        queue, owner = sorted(filter(tickets.is_ticket, ids)), tickets.owner_of(position.ticket)
+        queue, owner = sorted(filter(tickets.is_ticket, ids)), tickets.owner_of(position.ticket_id)
         self._queue = [id for id in queue if tickets.owner_of(id) != owner]
         expected, self._expects_queue = self._expects_queue, False
-        if expected and not position.ticket and not self._queue:
+        if expected and not position.ticket_id and not self._queue:
             self.state = State.TRYING
-        elif now < self.deadline and not (ticket_is_live and position.ticket in queue):
+        elif now < self.deadline and not (ticket_is_live and position.ticket_id in queue):
             # One that was passed over, or whose session has ended, goes back to where it was.
             last = 1 + max(map(tickets.number_of, self._queue), default=0)
             position.number, position.reserved = min(position.number or last, last), False
             self.state = State.TAKING_TICKET
         else:
-            position.ahead = [id for id in self._queue if id < position.ticket]
+            position.ahead = [id for id in self._queue if id < position.ticket_id]
             self._advance(now)
 
     def ticket_taken(self, ticket: str, now: float) -> None:
         position = self._own_position()
-        position.ticket, position.reissue_at, position.contended = ticket, math.inf, True
-        position.ahead = [id for id in self._queue if id < ticket]
+        position.ticket_id, position.reissue_at, position.contended = ticket, math.inf, True
+        position.ahead, self._preempted = [id for id in self._queue if id < ticket], ""
         self._advance(now)
 
     def woke(self, now: float, *, hinted: bool) -> None:
         """From FOLLOWING or AT_HEAD."""
         self._holder_due = not hinted or self.watches_name or now >= self.look_at
-        self._reservations_left = 2
+        self._reservations_left, self._own_position().tended_at = 2, now
         # An elector at the head may have been overtaken by one of a higher priority.
         if now >= self.deadline or (self.state is State.AT_HEAD and hinted and self._priority is None):
             self._advance(now)
@@ -171,13 +181,20 @@ class Acquisition:
 
     def holder_read(self, holder: Record | None, now: float, round_trip: float) -> None:
         self.holder, self.state = holder, State.FOLLOWING
-        head, before = self._neighbours
         if holder:
-            self._head_stalls_at, self.look_at, self.watches_name = 0.0, math.inf, head == before
+            self._head_stalls_at, self.look_at, self.watches_name = 0.0, math.inf, self._is_second
         elif not self._head_stalls_at:
-            self._head_stalls_at = self.look_at = now + tickets.grace(head, round_trip)
+            self._head_stalls_at = self.look_at = now + tickets.grace(self._neighbours[0], round_trip)
         elif now >= self._head_stalls_at:
             self.state = State.SKIPPING_HEAD
+
+    def stalled_tickets(self) -> list[str]:
+        """The head, and the others of its process, which would each stall the queue in turn."""
+        position = self._own_position()
+        head, process = position.ahead[0], tickets.process_of(position.ahead[0])
+        if process == tickets.process_of(position.ticket_id):
+            return [head]
+        return [id for id in reversed(self._queue) if tickets.process_of(id) == process]
 
     def head_skipped(self) -> None:
         self._holder_due, self.state = False, State.READING_QUEUE
@@ -236,7 +253,8 @@ class Acquisition:
         self.watches_tickets, later = (1, self._long_wait_at) if now < self._long_wait_at else (2, math.inf)
         if (head, before) != self._neighbours:
             self._neighbours, self._head_stalls_at, self._holder_due = (head, before), 0.0, False
-            self.look_at, self.watches_name = now + tickets.GRACE if head == before else later, False
+            self._is_second = all(tickets.process_of(id) == tickets.process_of(head) for id in position.ahead)
+            self.look_at, self.watches_name = now + tickets.GRACE if self._is_second else later, False
         self.state = State.READING_HOLDER if self._holder_due else State.FOLLOWING
 
     def _lead(self, position: Position) -> None:

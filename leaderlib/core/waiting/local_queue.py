@@ -14,6 +14,9 @@ from leaderlib.core.runtime import Runtime, Wakeup
 from leaderlib.core.session import OwnClaim, Sessions
 from leaderlib.core.waiting.acquisition import Position
 
+MOST_TICKETS = 32
+"""Of one process for one name, since each handover reads them all. Further waiters join its last."""
+
 AT_ONCE = 0.0005
 TURN = 0.02
 """A process that re-acquires a name within `AT_ONCE` of its release stays first in the queue for up to this long.
@@ -46,8 +49,8 @@ class LocalQueues:
     """Any thread may call it. Each removal may be repeated, in case an interrupt has cut the first short."""
 
     def __init__(self, runtime: Runtime, sessions: Sessions) -> None:
-        self.holders: dict[str, ManagedLease] = {}
-        """By key, from the grant until the release has been answered. One that is alone is here from the start."""
+        self._leases: dict[str, ManagedLease] = {}
+        """By key: the holder, until its release has been answered, or a caller that is alone and has yet to win."""
         self._runtime = runtime
         self._mutex = runtime.mutex
         self._sessions = sessions
@@ -66,31 +69,31 @@ class LocalQueues:
         return key == self._queued_for == self._last_freed[0] and self._runtime.now() < self._last_freed[1] + 1
 
     def holder(self, key: str) -> ManagedLease | None:
-        return lease if (lease := self.holders.get(key)) and lease.status.granted_at else None
+        return lease if (lease := self._leases.get(key)) and lease.status.granted_at else None
 
     def enter_alone(self, lease: ManagedLease) -> bool:
         """Whether nobody else here has or wants the name. Then it needs no ticket, unless another comes."""
         if lease.key in self._tickets or (lease.key == self._queued_for and self.expects_queue(lease.key)):
             return False
-        return self.holders.setdefault(lease.key, lease) is lease
+        return self._leases.setdefault(lease.key, lease) is lease
 
     def enter(self, lease: ManagedLease, *, shareable: bool, eager: bool) -> Position | None:
         """Returns the ticket's position if the waiter is the first on it."""
         with self._mutex:
-            if (alone := self.holders.get(lease.key)) and not alone.status.granted_at:
+            if (alone := self._leases.get(lease.key)) and not alone.status.granted_at:
                 self._join(alone, shareable=True, eager=False)
-                del self.holders[lease.key]
+                del self._leases[lease.key]
             ticket = self._join(lease, shareable=shareable, eager=eager)
             return ticket.position if ticket.first() is lease else None
 
     def _join(self, lease: ManagedLease, *, shareable: bool, eager: bool) -> Ticket:
-        def is_open(ticket: Ticket) -> bool:
-            return ticket.shareable and (
-                not ticket.position.ticket or (eager and lease.requested_at < ticket.turn_ends)
-            )
-
         tickets = self._tickets.setdefault(lease.key, [])
-        ticket = self._ticket_of.get(lease) or next(filter(is_open, tickets if shareable else ()), None)
+        shared = [each for each in tickets if each.shareable] if shareable else []
+        # A ticket is open until it has been taken, and again during a turn.
+        open = [
+            each for each in shared if not each.position.ticket_id or (eager and lease.requested_at < each.turn_ends)
+        ]
+        ticket = self._ticket_of.get(lease) or next(iter(open + shared[MOST_TICKETS - 1 :]), None)
         self._ticket_of[lease] = ticket = ticket or Ticket(lease.key, shareable)
         ticket.waiters.setdefault(lease, None)
         if ticket not in tickets:
@@ -105,9 +108,17 @@ class LocalQueues:
         with self._mutex:
             self._ticket_of[lease].waiters[lease] = wakeup
 
-    def is_first(self, lease: ManagedLease) -> bool:
+    def first_with(self, lease: ManagedLease) -> ManagedLease:
+        """The first waiter on the same ticket."""
         with self._mutex:
-            return self._ticket_of[lease].first() is lease
+            return self._ticket_of[lease].first() or lease
+
+    def move_to_new_ticket(self, lease: ManagedLease) -> None:
+        with self._mutex:
+            stalled = self._ticket_of[lease]
+            stalled.shareable, wakeup = False, stalled.waiters[lease]
+            self._leave(lease)
+            self._join(lease, shareable=True, eager=False).waiters[lease] = wakeup
 
     def waits_on_same_thread(self, lease: ManagedLease) -> bool:
         with self._mutex:
@@ -118,7 +129,7 @@ class LocalQueues:
         """Move the waiters of a ticket that is yet to be taken to the last in the queue, if that is ours."""
         with self._mutex:
             new = self._ticket_of[lease]
-            for last in self._tickets[lease.key] if new.shareable and not new.position.ticket else ():
+            for last in self._tickets[lease.key] if new.shareable and not new.position.ticket_id else ():
                 if last.shareable and last.claim and last.claim.id == last_in_queue:
                     last.waiters.update(new.waiters)
                     self._ticket_of.update(dict.fromkeys(new.waiters, last))
@@ -135,7 +146,7 @@ class LocalQueues:
     def granted(self, lease: ManagedLease, *, eager: bool) -> None:
         with self._mutex:
             if not lease.status.released_at:
-                self.holders[lease.key] = lease
+                self._leases[lease.key] = lease
             ticket = self._ticket_of.get(lease)
             self._queued_for = lease.key if ticket and ticket.claim else ""
             if eager and ticket and ticket.claim and not ticket.turn_ends:
@@ -147,8 +158,8 @@ class LocalQueues:
         with self._mutex:
             if lease in self._ticket_of:
                 self._leave(lease)
-            if self.holders.get(lease.key) is lease:
-                del self.holders[lease.key]
+            if self._leases.get(lease.key) is lease:
+                del self._leases[lease.key]
             if lease.status.granted_at:
                 self._last_freed = lease.key, self._runtime.now()
                 for ticket in self._tickets.get(lease.key, ()):
@@ -180,7 +191,7 @@ class LocalQueues:
     def _check_turn(self, ticket: Ticket) -> None:
         with self._mutex:
             now, key = self._runtime.now(), ticket.key
-            if now < ticket.turn_ends and (ticket.waiters or key in self.holders or self.has_just_freed(key, now)):
+            if now < ticket.turn_ends and (ticket.waiters or key in self._leases or self.has_just_freed(key, now)):
                 self._runtime.timers.call_at(min(now + TURN / 4, ticket.turn_ends), partial(self._check_turn, ticket))
             elif not ticket.waiters:
                 self._retire(ticket)

@@ -25,8 +25,17 @@ async def check_reentry(
                 raise _reentry(lease)
         else:
             await driver.sleep(0.005)
-    if endless and driver.blocks and (_holds_on_same_thread(lease, queues) or queues.waits_on_same_thread(lease)):
-        raise _reentry(lease)
+    if endless and driver.blocks:
+        if _holds_on_same_thread(lease, queues):
+            raise _reentry(lease)
+        # Only an event loop or a signal handler can put two waiters on one thread.
+        if (lease.owner is not lease.thread or lease.runtime.host.receives_signals()) and queues.waits_on_same_thread(
+            lease
+        ):
+            cause = "a task or the code that a signal has interrupted is waiting for it on this thread"
+            raise Deadlock(
+                f"this call would block the wait for {lease.name!r} that is ahead of it: {cause}", [lease.name]
+            )
     return held
 
 
@@ -38,7 +47,7 @@ async def _is_closing_a_generator() -> bool:
 
 def _holds_on_same_thread(lease: ManagedLease, queues: LocalQueues) -> bool:
     """Outside the caller's context: by an elector's `acquire`, a task, or the code that a signal has interrupted."""
-    holder = queues.holders.get(lease.key)
+    holder = queues.holder(lease.key)
     # A block that a pool's thread has entered may be left on another, so only a loop's thread is sure to be stuck.
     return bool(holder and holder.thread is lease.thread and (not holder.in_block or lease.owner is not lease.thread))
 

@@ -37,6 +37,11 @@ def owner_of(ticket: str) -> str:
     return ticket.rpartition("-")[2].partition("r")[0]
 
 
+def process_of(ticket: str) -> str:
+    """An owner's name begins with that of its process, which may have several tickets."""
+    return owner_of(ticket)[:10]
+
+
 def distance(round_trip: float) -> str:
     """The part of a ticket's or a reservation's id that tells others how long to wait for its owner."""
     return f"r{min(int(round_trip * 1000), 1000)}n"

@@ -31,6 +31,8 @@ class Waiting:
         self.watches = watches
         self.queues = LocalQueues(runtime, sessions)
         self.deadlocks = Deadlocks(runtime, service, sessions, watches, identity)
+        self.process = runtime.unique(5)
+        """How its tickets name this process."""
         self.body = records.dump(identity=identity)
         """What a plain claim says."""
 
@@ -136,21 +138,28 @@ class Waiter:
     # The queue
 
     async def _wait_behind(self) -> None:
-        machine, lease = self._machine, self._lease
+        machine, lease, outages, now = self._machine, self._lease, self._service.outages, self._now()
         lease.withdraw_unanswered()
-        is_first, position = self._queues.is_first(lease), self._ticket().position
-        delayed_at = self._service.outages.delayed_at
-        self._claimant.delayed(delayed_at)
-        if machine.holder or position.contended or self._queues.holder(lease.key):
+        first, position = self._queues.first_with(lease), self._ticket().position
+        self._claimant.delayed(outages.delayed_at)
+        began = max(lease.requested_at, outages.delayed_at + 1)
+        if machine.was_refused or position.contended or self._queues.holder(lease.key):
             self._claimant.contended(end := machine.deadline)
         else:  # the first may be riding out an outage that this call has to report
-            end = min(machine.deadline, max(lease.requested_at, delayed_at + 1) + self._service.call_timeout)
-        if is_first:
-            machine.promoted(position, self._now())
-        elif self._now() >= end:
+            end = min(machine.deadline, began + self._service.call_timeout)
+        if first is lease:
+            machine.promoted(position, now)
+        elif now >= end:
             machine.impatient()
+        elif first.thread is lease.thread:
+            await self._wakeup.wait(end - now)
+        # The first may be a task whose event loop has stopped. One that runs wakes at least to reread.
+        elif now < (
+            stalls_at := max(began, position.tended_at, outages.failed_at) + 2 * self._watches.reread_interval()
+        ):
+            await self._wakeup.wait(min(end, stalls_at) - now)
         else:
-            await self._wakeup.wait(end - self._now())
+            self._queues.move_to_new_ticket(lease)
 
     async def _read_queue(self) -> None:
         ids = await self._ask(self._service.ids, tickets.sibling("queue", self._lease.key))
@@ -163,7 +172,7 @@ class Waiter:
 
     async def _take_ticket(self) -> None:
         ticket = self._ticket()
-        owner = tickets.owner_of(ticket.position.ticket) or self._lease.runtime.unique(8)
+        owner = tickets.owner_of(ticket.position.ticket_id) or self._waiting.process + self._lease.runtime.unique(4)
         id = tickets.id_prefix(self._options.priority or 0, ticket.position.number, owner, self._service.round_trip)
         old, ticket.claim = ticket.claim, await self._share(tickets.sibling("queue", ticket.key), id)
         self._sessions.abandon(old)
@@ -182,7 +191,8 @@ class Waiter:
         self._machine.holder_read(found[0] if found else None, self._now(), self._service.round_trip)
 
     async def _skip_head(self) -> None:
-        await self._remove("queue", self._ticket().position.ahead[0], shared=True)
+        for id in self._machine.stalled_tickets():
+            await self._remove("queue", id, shared=True)
         self._machine.head_skipped()
 
     async def _wait_at_head(self) -> None:
@@ -207,7 +217,7 @@ class Waiter:
         ticket, record = self._ticket(), None
         if session := self._sessions.live():
             claim = ticket.reservation
-            if not claim or not self._sessions.stands(claim):
+            if not claim or claim.session != session.id or not self._sessions.stands(claim):
                 self._sessions.abandon(claim)
                 id = session.new_id() + tickets.distance(self._service.round_trip)
                 claim = ticket.reservation = session.new_claim(

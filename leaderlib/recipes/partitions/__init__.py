@@ -72,7 +72,9 @@ class Partitions:
                 engine.service.ask(engine.runtime.blocking, engine.service.read, layout.key("roster"), until=0)
             )
             layout.check(roster, run(self._load(self._engine().runtime.blocking, until=0)))
-        engine.runtime.spawn(self._begin(lead))
+        steps = self._begin(lead)
+        assert self._campaign
+        self._campaign.spawn(steps)
 
     def stop(self) -> None:
         """Leave the fleet, and wait for every `lead` and `follow` to return."""
