@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import importlib
 import logging
+import operator
 import os
+import signal
 import sys
 import threading
 from _queue import SimpleQueue
@@ -12,6 +15,7 @@ from _thread import RLock
 from collections import deque
 from contextlib import suppress
 from functools import partial
+from queue import Empty
 from typing import Any
 
 from leaderlib import forks
@@ -23,7 +27,7 @@ A_DAY = 86_400
 _named: dict[str, Hub] = {}
 _started: list[Hub] = []
 _spare: list[Hub] = []
-_inherited: list[object] = []  # kept, since collecting a greenlet resumes it
+_abandoned: list[object] = []  # kept, since collecting a greenlet resumes it
 
 
 class Hub:
@@ -67,7 +71,7 @@ class Hub:
     def stop_if_forked(self) -> None:
         """After a wait. Unlike threads, greenlets live on in a forked child, but what they awaited is the parent's."""
         if os.getpid() != self.process:
-            _inherited.append(forever := self.semaphore(0))
+            _abandoned.append(forever := self.semaphore(0))
             forever.acquire()
 
     def _start_jobs(self) -> None:
@@ -140,7 +144,9 @@ def _start() -> Hub:
         while True:
             hub.semaphore(0).acquire(timeout=A_DAY)
 
-    _make_shared_locks_native()
+    if not _started:
+        _make_shared_locks_native()
+        atexit.register(id, _FreezeAtExit())
     start_native_thread(serve)
     if isinstance(hub := started.get(), Exception):
         raise RuntimeError(f"no thread could be started: {hub}") from hub
@@ -150,16 +156,44 @@ def _start() -> Hub:
 
 def _make_shared_locks_native() -> None:
     """Every thread takes these two, and eventlet's locks hang when two OS threads contend for one."""
-    if patched_by(sockets=False) == "eventlet" and not _started:
+    if patched_by(sockets=False) == "eventlet":
         vars(threading)["_active_limbo_lock"], vars(logging)["_lock"] = RLock(), RLock()
+
+
+class _FreezeAtExit:
+    """Python ends a daemon thread that wakes during its shutdown, and that crashes if the thread is in a greenlet.
+
+    `atexit` drops its arguments after the last handler has run, so every handler can still use leaderlib.
+    """
+
+    def __del__(self) -> None:
+        frozen: SimpleQueue[None] = SimpleQueue()
+
+        def freeze() -> None:
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            # No bytecode runs between these two, so the thread cannot lose the GIL and then ask for it again.
+            list(map(operator.methodcaller("__call__"), [partial(frozen.put, None), SimpleQueue().get]))
+
+        forks.check()
+        for hub in (running := _forget_threads()):
+            hub.spawn(freeze)
+        with suppress(Empty):  # one may be running user code that never yields
+            for _ in running:
+                frozen.get(timeout=1)
+
+
+def _forget_threads() -> list[Hub]:
+    running = _started.copy()
+    _abandoned.append((*_named.values(), *running))
+    for collection in _named, _started, _spare:
+        collection.clear()
+    return running
 
 
 def _forked() -> None:
     if _started and patched_by(sockets=False) == "eventlet":  # which keeps `threading` from doing this itself
         vars(threading)["_active_limbo_lock"] = RLock()
-    _inherited.append((*_named.values(), *_started))
-    for collection in _named, _started, _spare:
-        collection.clear()
+    _forget_threads()
 
 
 forks.on_fork(_forked)

@@ -355,6 +355,34 @@ def test_an_idle_leader_does_not_spin_and_releases_at_exit(library, start, conne
 
 
 @both
+def test_exit_handlers_can_lock_and_then_no_greenlet_wakes_to_crash_the_interpreter(library, start):
+    order = "import atexit; atexit.register(lambda: last_handler()); " + ORDERS["patch first"]
+    code = """
+    import posix
+    from leaderlib import hubs
+
+    def tick():
+        while True:
+            sleep(0.001)
+
+    class DuringShutdown:
+        def __del__(self, pause=block_the_hub, write=posix.write, listdir=posix.listdir):
+            pause(0.1)
+            write(1, b"%d\\n" % len(listdir("/proc/self/task")))
+
+    def last_handler():
+        with connect() as late, late.lock("job"):
+            say(len(os.listdir("/proc/self/task")))
+
+    hubs.own().spawn(tick)
+    sys.modules["witness"] = DuringShutdown()
+    """
+    program = start(library, code, order, url="memory://")
+    succeeds(program)
+    assert program.hear() == program.hear()  # Python ends a thread that wakes
+
+
+@both
 def test_a_lone_greenlet_can_wait_and_sigterm_drains_its_work(library, start, connect_to, tmp_path):
     code = """
     def work(lease):
