@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from leaderlib import Unavailable
+from leaderlib import Busy, Unavailable
 from tests.simulator import faults, history
 from tests.simulator.workloads.locks import Locks
 from tests.simulator.workloads.queueing import Queueing
@@ -22,13 +22,35 @@ class ADeadWaiterInTheMiddle(Queueing):
     def start(self, process):
         async def behave(actor):
             await actor.sleep("ABCD".index(process.name) / 10)
-            await self.lock(actor, 2 if process.name == "A" else 0.1)
+            await self.lock(actor, 2 if process.name == "A" else 0.1, None)
 
         if process.name in "ABCD":
+            self.crowds[process] = 1
             process.spawn(behave)
         if process.name == "C":
-            self.world.faults.strikes = 1
             self.world.scheduler.after(1.5, lambda: self.world.faults.crash(process))
+
+
+class ALateWaiterInheritsTheReservation(Queueing):
+    """Two of B's actors share a ticket. The second's time is up as the first, who has reserved the name, wins it."""
+
+    calm_share, ttls = 1, (15,)
+
+    def __init__(self, world):
+        super().__init__(world)
+        self.processes, self.has_quitters = 2, True
+
+    def start(self, process):
+        async def wait(actor):
+            await actor.sleep(0.1)
+            await self.lock(actor, 0, None)
+
+        async def hurry(actor):
+            await actor.sleep(0.2)
+            await actor.attempt(lambda _: self.lock(actor, 0, self.random.uniform(0.8, 0.81)), Busy)
+
+        for behaviour in [lambda actor: self.lock(actor, 1, None)] if process.name == "A" else [wait, hurry, hurry]:
+            process.spawn(behaviour)
 
 
 class ANestedWaitThatEndsInAnOutage(Locks):
@@ -52,9 +74,11 @@ class ANestedWaitThatEndsInAnOutage(Locks):
         process.spawn(wait if process.name == "B" else hold)
 
 
-@pytest.mark.parametrize("workload", [ADeadWaiterInTheMiddle, ANestedWaitThatEndsInAnOutage])
+@pytest.mark.parametrize(
+    "workload", [ADeadWaiterInTheMiddle, ALateWaiterInheritsTheReservation, ANestedWaitThatEndsInAnOutage]
+)
 def test_a_staged_history_has_no_violation(workload, monkeypatch):
     monkeypatch.setattr(faults, "FAR_AWAY", 0.003)
-    for seed in range(10):
+    for seed in range(40):
         result = history.run(seed, workload)
         assert not result.violation, "\n".join([*result.trace.lines(), result.violation])

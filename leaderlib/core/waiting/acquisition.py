@@ -226,7 +226,8 @@ class Acquisition:
             self.state = State.CLEARING_RESERVATION if now > self._rival_stalls_at else State.PAUSING
 
     def paused(self) -> None:
-        self.state = State.TRYING
+        """It may have become the first on its ticket meanwhile, and then the reservation may be its own."""
+        self.state = State.BEHIND
 
     def reservation_cleared(self, now: float) -> None:
         self.rival, self._rival_stalls_at = None, 0.0

@@ -14,33 +14,35 @@ class Queueing(Workload):
         self.longest_hold = self.random.choice([0.005, 0.1, 1])
         self.busy_for = 6 * self.longest_hold
         self.has_quitters = self.random.random() < 0.2
+        self.crowds = {}
+        """How many actors each process has."""
         self.uses = []
         self.freed_at = 0.0
         world.service.on_delete.append(self._deleted)
 
     def start(self, process):
-        for _ in range(self.random.choice([1, 1, 1, 2, 2, 4])):
+        self.crowds[process] = self.random.choice([1, 1, 1, 2, 2, 4])
+        for _ in range(self.crowds[process]):
             process.spawn(self.hog if self.random.random() < 0.1 else self.behave)
 
     async def behave(self, actor):
         await actor.sleep(self.random.random() * self.longest_hold * 3)
         rests = self.random.random() < 0.6
         for _ in range(self.random.randint(2, 4)):
-            await actor.attempt(lambda _: self.lock(actor, self.random.random() * self.longest_hold), Busy)
+            await actor.attempt(
+                lambda _: self.lock(actor, self.random.random() * self.longest_hold, self._timeout()), Busy
+            )
             if rests:
                 await actor.sleep(self.random.random() * self.longest_hold)
 
     async def hog(self, actor):
         """It re-acquires at once, for much longer than a turn."""
         for _ in range(15):
-            await actor.attempt(lambda _: self.lock(actor, 0.005), Busy)
+            await actor.attempt(lambda _: self.lock(actor, 0.005, self._timeout()), Busy)
 
-    async def lock(self, actor, seconds):
+    async def lock(self, actor, seconds, timeout):
         scheduler = self.world.scheduler
         arrived = scheduler.time
-        timeout = (
-            self.random.choice([None, self.random.random() * 2 * self.longest_hold]) if self.has_quitters else None
-        )
         actor.say("arrives with timeout", timeout)
         async with actor.using(actor.coordinator.lock("a", timeout=timeout)) as lease:
             entered = scheduler.time
@@ -48,6 +50,9 @@ class Queueing(Workload):
             self._check_delay(actor, entered - max(arrived, self.freed_at, actor.process.host.frozen_until))
             await actor.sleep(seconds)
         self.uses.append(order.Use(actor, arrived, entered, scheduler.time))
+
+    def _timeout(self):
+        return self.random.choice([None, self.random.random() * 2 * self.longest_hold]) if self.has_quitters else None
 
     def _deleted(self, key, _):
         if key == "lock/a":
@@ -61,9 +66,10 @@ class Queueing(Workload):
         if actor.process.connection.cut_until:
             return
         round_trip = world.longest_round_trip()
-        allowed = 0.1 + 12 * round_trip + faults.strikes * (1.25 + 30 * round_trip)
-        if faults.strikes > 1:  # behind two in a row that are dead, a waiter finds out only at its next look
-            allowed += (faults.strikes - 1) * min(world.ttl / 2, 5)
+        stalled = sum(crowd for process, crowd in self.crowds.items() if process.away_for or process in world.gone)
+        allowed = 0.1 + 12 * round_trip + max(stalled, faults.strikes) * (1.25 + 30 * round_trip)
+        if stalled > 1:  # behind two in a row that are dead, a waiter finds out only at its next look
+            allowed += min(world.ttl / 2, 5)
         world.require(
             idle < allowed, "prompt handover", f"{actor.name} waited for {idle:.3f} s while the name was free"
         )
