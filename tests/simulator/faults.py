@@ -14,13 +14,13 @@ FAR_AWAY = 0.3
 
 
 class Faults:
-    def __init__(self, world, calm_share):
+    def __init__(self, world, workload):
         random = world.random
-        self.is_calm = random.random() < calm_share
+        self.is_calm = random.random() < workload.calm_share
         """A calm history has at most drift and distance. More is promised then: no loss, and order of arrival."""
         self.kinds = []
-        if not self.is_calm:  # those that take a holder or a waiter away matter most, so they come most often
-            likely = random.choice([*STRIKES[:3] * 3, *KINDS])
+        if not self.is_calm:
+            likely = random.choice(workload.worst_faults if random.random() < 0.5 else KINDS)
             self.kinds += dict.fromkeys([likely, *random.sample(KINDS, random.choice([0, 0, 0, 1, 2, 4, 7]))])
         self.kinds += [kind for kind in ("clock drift", "distance") if random.random() < 0.3]
         self.strikes = 0

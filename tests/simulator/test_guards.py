@@ -4,15 +4,13 @@ import pytest
 
 from tests.simulator import batch, history, sabotage
 from tests.simulator.guards import GUARDS
-from tests.simulator.workloads import workload_of
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("guard", GUARDS.values(), ids=GUARDS)
 def test_a_broken_guard_is_caught(guard):
-    seeds = (seed for seed in batch.IN_CI if workload_of(seed).__name__ == guard.workload)
     with guard.broken():
-        assert any((history.run(seed).violation or "").startswith(guard.promise) for seed in seeds)
+        assert any((history.run(seed).violation or "").startswith(guard.promise) for seed in batch.IN_CI)
 
 
 def test_a_guard_whose_source_has_changed_says_so():

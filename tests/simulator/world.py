@@ -20,7 +20,7 @@ class World:
         self.ttl = self.random.choice(workload.ttls)
         self.scheduler = Scheduler(MOST_STEPS)
         self.trace = Trace(self.scheduler)
-        self.faults = Faults(self, workload.calm_share)
+        self.faults = Faults(self, workload)
         self.service = self.random.choice(SERVICES)(self)
         self.leases = Leases(self)
         self.processes = []

@@ -6,7 +6,9 @@ from tests.simulator.workloads.workload import Workload
 
 
 class Queueing(Workload):
-    calm_share = 0.4
+    calm_share = 0.35
+    worst_faults = ("crashes", "crashes", "pauses")
+    ttls = (3, 15, 15)
 
     def __init__(self, world):
         super().__init__(world)

@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 class Workload(ABC):
     calm_share = 0.15
     """The share of its histories that are calm."""
+    worst_faults = ("pauses", "crashes", "cuts", "forgetting", "lost replies")
+    """Half of its other histories have one of these."""
     ttls = (3, 3, 6, 15)
 
     def __init__(self, world):
