@@ -88,8 +88,8 @@ GUARDS = {
     ),
     "skip-a-dead-head": Guard(
         "core.waiting.acquisition",
-        "elif now >= self._head_stalls_at:",
-        "elif False:",
+        "self._head_stalls_at = self.look_at = now +",
+        "self._head_stalls_at = self.look_at = now + 60 +",
         "prompt handover",
     ),
     "notifications-are-hints": Guard(
