@@ -46,7 +46,7 @@ _FULL = {r"\bOOM\b": "free some of its memory, or raise maxmemory", "MISCONF": "
 class Server:
     """How to reach one server. `dial` opens a socket to it by a deadline."""
 
-    def __init__(self, name: str, dial: Callable[[float], socket.socket], login: Sequence[Command] = ()) -> None:
+    def __init__(self, name: str, dial: Callable[[float], NonBlockingSocket], login: Sequence[Command] = ()) -> None:
         self.name = name
         self._dial = dial
         self._login = login
@@ -124,15 +124,14 @@ class Server:
 class Connection:
     """For one thread at a time. After any exception it is out of step, and must be closed."""
 
-    def __init__(self, server: Server, sock: socket.socket) -> None:
+    def __init__(self, server: Server, io: NonBlockingSocket) -> None:
         self.server = server
         self.pool: list[Connection] = []
         """Where it lies while it is idle."""
         self.is_new = True
         """Until it has been idle."""
-        self.fd = sock.fileno()
-        self._socket = sock
-        self._io = NonBlockingSocket(sock)
+        self.fd = io.socket.fileno()
+        self._io = io
         self._reader = hiredis.Reader(encoding="utf-8", errors="replace")
 
     def call(self, command: Command, deadline: float) -> Any:
@@ -176,7 +175,7 @@ class Connection:
     def close(self) -> None:
         """Sends nothing, so a forked child may do it."""
         with contextlib.suppress(OSError):  # a child that became a daemon has closed it already
-            self._socket.close()
+            self._io.socket.close()
 
     def _reply(self, deadline: float) -> Any:
         while (reply := self.take()) is False:
@@ -184,21 +183,21 @@ class Connection:
         return reply
 
 
-def _dial(endpoint: Endpoint, url: Url, deadline: float) -> socket.socket:
+def _dial(endpoint: Endpoint, url: Url, deadline: float) -> NonBlockingSocket:
     """redis-py would look the host up with no deadline, and trust the system's authorities beside `?ca=`."""
     tls = url.tls_context() if uses_tls(url) else None  # read each time, since certificates rotate
-    sock = connect(endpoint, tls, deadline)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    return sock
+    io = connect(endpoint, tls, deadline)
+    io.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    return io
 
 
-def _dial_with_redis_py(make: Callable[..., Any], deadline: float) -> socket.socket:
+def _dial_with_redis_py(make: Callable[..., Any], deadline: float) -> NonBlockingSocket:
     left = time_left(deadline)
     theirs = make(socket_connect_timeout=left, socket_timeout=left)
     theirs.connect()
     sock: socket.socket = theirs._sock
     theirs._sock = None  # or redis-py would shut it when its own object is collected
-    return sock
+    return NonBlockingSocket(sock)
 
 
 def uses_tls(url: Url) -> bool:

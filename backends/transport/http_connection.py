@@ -15,7 +15,7 @@ import httptools
 from leaderlib.clock import note_progress, now, seconds_left
 from leaderlib.url import Endpoint
 
-from .sockets import NonBlockingSocket, connect, shut_down
+from .sockets import connect
 from .syscalls import readable
 
 if TYPE_CHECKING:
@@ -67,8 +67,7 @@ class Connection:
         self._closing = threading.Lock()  # keeps `abort` off a descriptor that `close` has given back
 
     def open(self, tls: SSLContext | None, server_name: str | None, deadline: float) -> None:
-        sock = connect(self.endpoint, tls, deadline, server_name, self._adopt, lambda _: self.close())
-        self._io = NonBlockingSocket(sock)
+        self._io = connect(self.endpoint, tls, deadline, server_name, self._adopt, lambda _: self.close())
 
     @property
     def hung_up(self) -> bool:
@@ -134,7 +133,7 @@ class Connection:
         """Make the thread that uses the connection fail at once."""
         self.aborted = True
         with self._closing, contextlib.suppress(OSError, AttributeError):
-            shut_down(self._socket)
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         with self._closing:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import _socket
 import math
 import select
 import socket
 import ssl
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager, nullcontext
 
 from leaderlib.clock import SlidingDeadline, note_progress, now, seconds_left
 from leaderlib.url import Endpoint
@@ -17,16 +15,15 @@ from leaderlib.url import Endpoint
 from .polling import new_poll
 from .resolver import resolve
 from .syscalls import readable, send_and_recv
-
-T = TypeVar("T")
+from .tls import RECORD, Tls
 
 HELD_UP = 0.002
 """A thread that has been away for longer may have waited for the GIL, and looks for its reply before it waits again."""
 _NEAR = 0.004  # less than the 5 ms after which Python takes the GIL from any thread
 _LONGEST_ROUND_TRIP = 0.75
-_TLS_RECORD = 16384  # a read of this size leaves nothing in OpenSSL's buffer, where poll would not see it
 _MOST_LATE_READS = 64
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_NO_MUTEX = nullcontext()
 
 _timed_out_at: dict[object, float] = {}  # by address
 
@@ -47,7 +44,8 @@ def connect(
     server_name: str | None = None,
     adopt: Callable[[socket.socket], None] = lambda _: None,
     close: Callable[[socket.socket], None] = lambda sock: sock.close(),
-) -> socket.socket:
+    mutex: AbstractContextManager[object] | None = None,
+) -> NonBlockingSocket:
     """Raises OSError. For a caller that may abort it, `adopt` is shown each socket before that is waited on."""
     addresses = sorted(resolve(endpoint, deadline), key=lambda each: _timed_out_at.get(each[-1], 0))
     while True:
@@ -61,11 +59,10 @@ def connect(
             addresses.clear()
             note_progress(deadline)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connected = NonBlockingSocket(sock, mutex)
             if tls:
-                name = server_name or endpoint.host
-                adopt(sock := tls.wrap_socket(sock, server_hostname=name, do_handshake_on_connect=False))
-                _shake_hands(sock, deadline)
-            return sock
+                connected.start_tls(Tls(tls, server_name or endpoint.host), deadline)
+            return connected
         except BaseException as error:
             if sock:
                 close(sock)
@@ -73,17 +70,6 @@ def connect(
                 _timed_out_at[address] = now()
             if not addresses or not isinstance(error, OSError) or not seconds_left(deadline):
                 raise
-
-
-def _shake_hands(sock: ssl.SSLSocket, deadline: float) -> None:
-    sock.setblocking(False)
-    while True:
-        try:
-            return sock.do_handshake()
-        except ssl.SSLWantReadError:
-            wait_for(sock.fileno(), select.POLLIN, deadline)
-        except ssl.SSLWantWriteError:
-            wait_for(sock.fileno(), select.POLLOUT, deadline)
 
 
 def wait_for(descriptor: int, events: int, deadline: float) -> None:
@@ -101,15 +87,6 @@ def _wait(descriptor: int, events: int, deadline: float | None) -> None:
         raise TimeoutError
 
 
-def shut_down(sock: socket.socket) -> None:
-    """Make the thread that uses the socket fail at once. SSLSocket's own `shutdown` would fall back to plain text."""
-    kind: Any = _socket.socket if isinstance(sock, _socket.socket) else socket.socket  # a green one may be a wrapper
-    if hasattr(kind, "shutdown"):
-        kind.shutdown(sock, socket.SHUT_RDWR)
-    else:  # eventlet's plain socket
-        sock.shutdown(socket.SHUT_RDWR)
-
-
 def quick_replies(descriptors: Collection[int], sent_at: float, deadline: float | None) -> list[int]:
     """For a renewal, those on which a nearby server replies so soon that it is not worth releasing the GIL."""
     if type(deadline) is SlidingDeadline and deadline.renewal and descriptors:
@@ -125,26 +102,46 @@ class NonBlockingSocket:
 
     def __init__(self, sock: socket.socket, mutex: AbstractContextManager[object] | None = None) -> None:
         sock.setblocking(False)
-        self._socket = sock
-        self._send, self._recv = send_and_recv(sock, _TLS_RECORD)
-        if mutex:
-            self._send, self._recv = _holding(mutex, self._send), _holding(mutex, self._recv)
+        self.socket = sock
+        # If it has TLS of its own, a read of this size leaves nothing in OpenSSL's buffer, where poll would not see it.
+        self._send, self._recv = send_and_recv(sock, RECORD)
+        self._mutex = mutex or _NO_MUTEX
+        self._tls: Tls | None = None
         self._sent_at = 0.0
         self._late_reads = 0
 
+    def start_tls(self, tls: Tls, deadline: float) -> None:
+        self.send(tls.shake_hands(None), deadline)
+        while not tls.established:
+            answer = tls.shake_hands(self.receive(deadline))
+            try:
+                self.send(answer, deadline)
+            except ConnectionError:  # the server has hung up, and reading tells why
+                continue
+        self._tls = tls
+
     def send(self, data: bytes, deadline: float) -> None:
         self._sent_at, self._late_reads = now(), 0
+        if self._tls:
+            with self._mutex:
+                data = self._tls.encrypt(data)
         while data:
             try:
-                data = data[self._send(data) :]
+                with self._mutex:
+                    data = data[self._send(data) :]
             except _WOULD_BLOCK:
-                wait_for(self._socket.fileno(), select.POLLOUT, deadline)
+                wait_for(self.socket.fileno(), select.POLLOUT, deadline)
         note_progress(deadline)
 
     def read(self) -> bytes | None:
         """What has arrived, without waiting: None if nothing has, and b"" if the server has closed the connection."""
         try:
-            return self._recv()
+            with self._mutex:
+                if not (tls := self._tls):
+                    return self._recv()
+                if tls.ended or not (received := self._recv()):
+                    return b""
+                return tls.decrypt(received) or (b"" if tls.ended else None)
         except _WOULD_BLOCK:
             return None
 
@@ -152,8 +149,8 @@ class NonBlockingSocket:
         """Like `read`, but waits. What has already arrived is returned even after the deadline."""
         data = self.read() if now() > self._sent_at + HELD_UP else None
         while data is None:
-            if not quick_replies([self._socket.fileno()], self._sent_at, deadline):
-                _wait(self._socket.fileno(), select.POLLIN, deadline)
+            if not quick_replies([self.socket.fileno()], self._sent_at, deadline):
+                _wait(self.socket.fileno(), select.POLLIN, deadline)
             data = self.read()
         if deadline is not None:
             note_progress(deadline)
@@ -162,11 +159,3 @@ class NonBlockingSocket:
                 if self._late_reads > _MOST_LATE_READS:  # a server that never stops talking
                     raise TimeoutError
         return data
-
-
-def _holding(mutex: AbstractContextManager[object], call: Callable[..., T]) -> Callable[..., T]:
-    def locked(*arguments: object) -> T:
-        with mutex:
-            return call(*arguments)
-
-    return locked

@@ -7,6 +7,7 @@ expired session silently, it stays with a silent server for 2/3 of the TTL, and 
 from __future__ import annotations
 
 import queue
+import socket
 import ssl
 import struct
 import threading
@@ -21,7 +22,7 @@ from leaderlib.clock import note_progress, seconds_left
 from leaderlib.contract import SessionGone
 from leaderlib.url import Endpoint
 
-from ..transport.sockets import NonBlockingSocket, connect, shut_down
+from ..transport.sockets import connect
 from ..transport.syscalls import readable
 from .requests import error_for
 
@@ -66,9 +67,9 @@ class Connection:
         self._buffer = bytearray()
         self._sending, self._reading = threading.Lock(), threading.Lock()
         self._in_use = threading.Lock()  # for each single call on the socket
-        self._socket = connect(endpoint, tls, deadline)
+        self._io = connect(endpoint, tls, deadline, mutex=self._in_use)
+        self._socket = self._io.socket
         try:
-            self._io = NonBlockingSocket(self._socket, self._in_use)
             self._greet(hello, closing, deadline)
             if closing:
                 self.close()
@@ -136,7 +137,7 @@ class Connection:
         """Fail the calls that are under way, and let any listening thread end. The session stays."""
         self.broken = True
         with self._in_use, suppress(OSError):
-            shut_down(self._socket)
+            self._socket.shutdown(socket.SHUT_RDWR)
         for replies in list(self._waiting.values()):
             replies.put(None)
         if self._reading.acquire(blocking=False):  # for good. A reader would go on polling a descriptor that is reused
