@@ -8,6 +8,8 @@ from functools import partial
 from types import AsyncGeneratorType, CoroutineType
 from typing import TypeVar
 
+from leaderlib.imports import ensure_imported
+
 R = TypeVar("R")
 
 
@@ -24,6 +26,7 @@ def check_count(value: int, what: str) -> None:
 
 def is_async(function: Callable[..., object]) -> bool:
     """Raises TypeError for what cannot be run under a lease at all."""
+    ensure_imported("inspect")
     import inspect
 
     if not callable(function):
@@ -48,6 +51,7 @@ def check_callback(callback: Callable[..., object], what: str) -> None:
 
 def check_call(function: Callable[..., object], /, *arguments: object, **keywords: object) -> None:
     """Raises now the TypeError that a loop would otherwise log and retry for ever."""
+    ensure_imported("inspect")
     import inspect
 
     with contextlib.suppress(ValueError):  # it has no signature to check

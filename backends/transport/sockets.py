@@ -83,7 +83,8 @@ def _wait(descriptor: int, events: int, deadline: float | None) -> None:
         raise ConnectionAbortedError("the connection was closed")
     poll = new_poll()  # gevent's works only on the thread that made it
     poll.register(descriptor, events)
-    if not poll.poll(None if deadline is None else seconds_left(deadline) * 1000):
+    ready = poll.poll(None if deadline is None else seconds_left(deadline) * 1000)
+    if not ready and not (events & select.POLLIN and readable([descriptor])):  # it came while we waited for the GIL
         raise TimeoutError
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 from collections import deque
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from functools import partial
@@ -15,11 +14,11 @@ from leaderlib.core.outages import Outages
 from leaderlib.core.reporter import Reporter
 from leaderlib.core.runtime import FOREVER, Driver, Flag, Runtime, Stopped
 from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
+from leaderlib.imports import SHORTAGES
 
 T = TypeVar("T")
 
 _SHORTEST_ATTEMPT = 0.02  # a shorter one could only replace the real cause with "no answer in time"
-_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
 
 
 class Service:
@@ -241,7 +240,7 @@ def _as_shortage(error: BaseException) -> Unavailable | None:
     cause: BaseException | None = error
     while cause and not (
         isinstance(cause, MemoryError)
-        or (isinstance(cause, OSError) and cause.errno in _SHORTAGES)
+        or (isinstance(cause, OSError) and cause.errno in SHORTAGES)
         or (isinstance(cause, RuntimeError) and "start new thread" in str(cause))
     ):
         cause = cause.__cause__ or (cause.__context__ if cause.__suppress_context__ else None)

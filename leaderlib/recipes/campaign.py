@@ -11,6 +11,7 @@ from leaderlib.core.engine import Engine
 from leaderlib.core.lease import ManagedLease
 from leaderlib.core.runtime import FOREVER, Driver, Flag, Stopped
 from leaderlib.errors import ConfigError
+from leaderlib.imports import ensure_imported
 
 T = TypeVar("T")
 
@@ -33,6 +34,7 @@ class Campaign(Flag):
 
     async def conduct(self, steps: Callable[[], Awaitable[T]]) -> T | None:
         """The result of the steps, or None if they were stopped in a wait."""
+        ensure_imported("leaderlib.core.runtime.signals")
         from leaderlib.core.runtime.signals import draining
 
         host, closing = self.engine.runtime.host, self.engine.service.closing

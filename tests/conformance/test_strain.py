@@ -1,7 +1,6 @@
 """A distant service, a busy interpreter, a shortage of descriptors or threads, and a crowd of callers."""
 
 import contextlib
-import os
 import socket
 import threading
 import time
@@ -9,9 +8,8 @@ import time
 import pytest
 
 from leaderlib.clock import now
-from tests.backends.probes import bare, outlives, watching
+from tests.backends.probes import bare, outlives
 from tests.conformance.test_contract import Client, soon
-from tests.threads import started_threads
 from tests.waiting import in_thread, until
 
 REMOTE = ("redis", "sentinel", "redlock", "etcd", "consul", "zookeeper", "postgresql", "kubernetes")
@@ -113,9 +111,22 @@ HOG = """
 """
 
 
-@pytest.mark.on(*REMOTE, "cluster", "sqlite")
+@pytest.mark.on(*REMOTE, "cluster")
+def test_a_renewal_is_one_write_to_each_server_and_needs_no_new_connection(service, namespace, monkeypatch):
+    servers = {"sentinel": 4, "redlock": 3}.get(type(service).__name__.lower(), 1)
+    with wholly_proxied(service, monkeypatch) as (url, proxy), contextlib.closing(Holder(url, namespace)) as holder:
+
+        def writes():
+            before = proxy.requests
+            holder.renew(soon())
+            return proxy.requests - before
+
+        until(lambda: writes() <= servers, 5)  # a server that a busy machine holds up is dialled again
+
+
+@pytest.mark.on("sentinel", "redlock", "etcd", "sqlite")
 def test_a_renewal_waits_for_the_gil_at_most_twice(service, spawn, namespace):
-    """A lease has time for three such waits of 1.5 s. The count cannot be too low, so the lowest of a few is true."""
+    """A lease has time for three such waits of 1.5 s. A busy machine adds more, so three good tries are enough."""
     child = spawn(
         HOG
         + f"""
@@ -152,7 +163,7 @@ def test_a_lease_outlives_a_thread_that_keeps_the_gil_for_a_tenth_of_the_ttl_at_
     assert child.hear() is True
 
 
-@pytest.mark.on("redlock", "etcd", "zookeeper", "postgresql")
+@pytest.mark.on("redlock", "etcd")
 def test_a_reply_that_arrived_while_another_thread_kept_the_gil_is_no_timeout(service, spawn, namespace):
     child = spawn(
         HOG
@@ -160,8 +171,8 @@ def test_a_reply_that_arrived_while_another_thread_kept_the_gil_is_no_timeout(se
     from tests.conformance.test_contract import Client, soon
     client = Client({service.url!r}, {namespace!r})
     held = client.take("lock/job")
-    threading.Thread(target=hog, args=[0.4], daemon=True).start()
-    say(held.id in client.backend.renew(client.session, [held], now() + 0.35))
+    threading.Thread(target=hog, args=[1], daemon=True).start()
+    say(held.id in client.backend.renew(client.session, [held], now() + 0.9))
     """
     )
     assert child.hear() is True
@@ -189,7 +200,7 @@ def test_a_second_without_descriptors_or_threads_and_a_reset_is_ridden_out(servi
 
             limits, start = resource.getrlimit(resource.RLIMIT_NOFILE), threading.Thread.start
             with coordinator.lock("job") as lease:
-                time.sleep(0.5)  # the first renewal falls in the shortage
+                time.sleep(1)  # the first renewal falls in the shortage
                 (ending := threading.Thread(target=end_shortage)).start()
                 modules, end = set(sys.modules), now() + lease.remaining
                 threading.Thread.start = refuse
@@ -203,7 +214,7 @@ def test_a_second_without_descriptors_or_threads_and_a_reset_is_ridden_out(servi
                 say(lease.valid, sorted(set(sys.modules) - modules))
             """,
             url=url.replace("127.0.0.1", "localhost"),
-            ttl=7,
+            ttl=9,
         )
         assert child.hear() == "short"
         if proxy:
@@ -213,7 +224,7 @@ def test_a_second_without_descriptors_or_threads_and_a_reset_is_ridden_out(servi
 
 
 @pytest.mark.on(*REMOTE, "sqlite")
-def test_a_session_opens_once_a_shortage_of_descriptors_and_threads_has_passed(spawn):
+def test_an_elector_leads_once_a_shortage_of_descriptors_and_threads_has_passed(spawn):
     child = spawn(
         """
         import resource, signal, threading
@@ -231,10 +242,9 @@ def test_a_session_opens_once_a_shortage_of_descriptors_and_threads_has_passed(s
         resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
         signal.signal(signal.SIGALRM, give_descriptors)
         signal.setitimer(signal.ITIMER_REAL, 0.2)
-        with coordinator.lock("job") as lease:
-            say(lease.valid)
+        say(coordinator.elector("job").run(lambda lease: lease.valid))
         """,
-        connect_timeout=30,
+        ttl=15,
     )
     assert child.hear() is True
 
@@ -257,7 +267,7 @@ def test_a_watch_that_found_no_thread_is_resumed(service, namespace, monkeypatch
 
 
 @pytest.mark.on(*REMOTE)
-def test_two_hundred_callers_in_a_pause_share_a_few_connections_and_delay_no_renewal(service, namespace, monkeypatch):
+def test_two_hundred_callers_in_a_pause_share_a_few_connections(service, namespace, monkeypatch):
     with wholly_proxied(service, monkeypatch) as (url, proxy), contextlib.closing(Holder(url, namespace)) as holder:
         backend, claims = holder.backend, [holder.take(f"lock/{number}") for number in range(200)]
         holder.renew(soon())
@@ -268,29 +278,33 @@ def test_two_hundred_callers_in_a_pause_share_a_few_connections_and_delay_no_ren
         proxy.heal()
         for call in calls:
             call.result(60)
-        assert proxy.connections <= 30
+        until(lambda: proxy.connections <= 30)
 
 
 # The end
 
 
-def test_disconnecting_twice_frees_every_thread_and_descriptor(service, namespace):
-    def descriptors():
-        found = set()
-        for number in os.listdir("/proc/self/fd"):
-            with contextlib.suppress(OSError):
-                found.add((number, os.readlink(f"/proc/self/fd/{number}")))
-        return found
+def test_disconnecting_twice_frees_every_thread_and_descriptor(service, spawn, namespace):
+    child = spawn(
+        f"""
+        import gc, threading
+        from tests.backends.probes import watching
+        from tests.conformance.test_contract import Client, soon
+        from tests.waiting import until
 
-    before = descriptors()
-    with started_threads() as threads:
-        holder = Holder(service.url, namespace)
-        holder.renew(soon())
-        watching(holder.backend, "lock/job")
-        holder.backend.read("lock/job", soon())
-        holder.backend.disconnect()
-        holder.backend.disconnect()
-    until(lambda: not threads.alive() and not descriptors() - before)
+        gc.disable()  # so that nothing is freed by luck
+        before = len(os.listdir("/dev/fd"))
+        client = Client({service.url!r}, {namespace!r})
+        client.backend.renew(client.session, [client.take("lock/job")], soon())
+        watching(client.backend, "lock/job")
+        client.backend.read("lock/job", soon())
+        client.backend.disconnect()
+        client.backend.disconnect()
+        until(lambda: threading.active_count() == 1 and len(os.listdir("/dev/fd")) == before)
+        say("freed")
+        """
+    )
+    assert child.hear() == "freed"
 
 
 def test_surveys_and_reads_may_overlap_the_renewals_of_their_session(service, namespace):

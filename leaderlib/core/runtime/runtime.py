@@ -11,6 +11,7 @@ from leaderlib.core.runtime.drivers import FOREVER, BlockingDriver, Driver, Flag
 from leaderlib.core.runtime.host import Host
 from leaderlib.core.runtime.timers import Timers
 from leaderlib.core.runtime.workers import Workers
+from leaderlib.imports import ensure_imported
 
 if TYPE_CHECKING:
     from leaderlib.core.runtime.loop import BackgroundLoop
@@ -38,6 +39,7 @@ class Runtime:
 
     @cached_property
     def on_loop(self) -> Driver:
+        ensure_imported("leaderlib.core.runtime.loop")
         from leaderlib.core.runtime.loop import LoopDriver  # asyncio takes longer to import than all of leaderlib
 
         return LoopDriver(self.host, self.timers, self.requests, self.callbacks)

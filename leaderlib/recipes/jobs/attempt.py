@@ -12,6 +12,7 @@ from leaderlib.core.lease import ManagedLease
 from leaderlib.core.runtime import FOREVER, Driver, Flag
 from leaderlib.errors import LeaderlibError, LeaseLost, Unavailable
 from leaderlib.events import log
+from leaderlib.imports import ensure_imported
 from leaderlib.recipes.jobs import history
 from leaderlib.recipes.jobs.history import Entry
 
@@ -55,6 +56,7 @@ class Attempt:
         return result
 
     async def _end_with(self, error: BaseException) -> None:
+        ensure_imported("leaderlib.recipes.jobs.endings")
         from leaderlib.recipes.jobs import endings
 
         cut_short = endings.is_shutdown(error, None if self._driver.blocks else self.lease.owner)
