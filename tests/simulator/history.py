@@ -25,8 +25,7 @@ class History(NamedTuple):
 
     def report(self):
         verdict = f"VIOLATION of {self.violation}" if self.violation else "no violation"
-        replay = f"To replay: python -m tests.simulator --seed {self.seed}"
-        return "\n".join([*self.trace.lines(), f"Seed {self.seed}, step {self.steps:,}: {verdict}", replay])
+        return "\n".join([*self.trace.lines(), f"Seed {self.seed}, step {self.steps:,}: {verdict}"])
 
 
 def run(seed, workload=None):
@@ -64,7 +63,7 @@ def _play(world):
         scheduler.run_for(max(faults.felt_until - scheduler.time, 0))
     _wait(world, "progress", workload.unfinished, PATIENCE)
 
-    world.trace.add("history", "the actors stop")
+    world.trace.add("history", "actors that would go on for ever are told to stop")
     world.is_ending = True
     _wait(world, "progress", lambda: _running_actors(world), PATIENCE)
     workload.check_at_end()

@@ -3,6 +3,8 @@
 import itertools
 from queue import Empty
 
+from greenlet import getcurrent
+
 from leaderlib.contract import Backend, Claim, NotYet, Refused, SessionGone
 from leaderlib.errors import Unavailable
 from tests.simulator.services import Server, WitnessedService
@@ -23,6 +25,7 @@ class Connection(Backend):
         self._server = Server(store=world.service)
         self._numbers = itertools.count()
         self._last_store = {}
+        self._served_threads = set()
         self._is_served = False
         """Before first contact, a refusal would rightly end a campaign."""
 
@@ -50,6 +53,7 @@ class Connection(Backend):
         *arguments, deadline = map(_as_sent, arguments)
         world, replies, number = self._world, self._host.queue(), next(self._numbers)
         is_answered = False
+        self._is_served |= getcurrent() in self._served_threads  # only now is the core sure to have noticed
 
         def arrive():
             if is_answered and method not in HARMLESS_TO_REPEAT:
@@ -71,7 +75,8 @@ class Connection(Backend):
             world.trace.add(self._name, "has no answer to", method, *(arguments[:1] if method != "survey" else ()))
             raise Unavailable("the service did not answer in time") from None
         is_answered = True
-        self._is_served |= method in ("claim", "read", "load")
+        if method in ("claim", "read", "load"):
+            self._served_threads.add(getcurrent())
         if isinstance(reply, Exception):
             raise reply
         return reply

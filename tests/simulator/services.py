@@ -23,6 +23,9 @@ class AnnouncingService(Store):
         return self.forgot_at >= 0
 
     def time_left(self, session):
+        """Until the names that the session had may be granted to another."""
+        if session not in self.expiries:
+            return self.recovery_left()
         return self.renewed_at[session] + self.ttl - self.now()
 
     def live_sessions(self):

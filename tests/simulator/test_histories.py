@@ -29,7 +29,7 @@ def test_two_thousand_histories_have_no_violation(outcomes):
     seeds = [seed for outcome in outcomes for seed in outcome.violations]
     if seeds:
         print(history.run(seeds[0]).report())
-    assert not seeds
+    assert not seeds, f"to replay the first: python -m tests.simulator --seed {seeds[0]}"
 
 
 @pytest.mark.slow
@@ -55,4 +55,4 @@ def test_a_violation_comes_with_a_seed_that_replays_it_with_a_trace():
     assert search.returncode == replay.returncode == 1
     assert violation.startswith("exclusion")
     assert f"VIOLATION of {violation}" in replay.stdout
-    assert " holds " in replay.stdout
+    assert " release lock/" in replay.stdout

@@ -81,4 +81,4 @@ def test_a_staged_history_has_no_violation(workload, monkeypatch):
     monkeypatch.setattr(faults, "FAR_AWAY", 0.003)
     for seed in range(40):
         result = history.run(seed, workload)
-        assert not result.violation, "\n".join([*result.trace.lines(), result.violation])
+        assert not result.violation, result.report()

@@ -44,7 +44,6 @@ class Leases:
         require, name, token = self._world.require, lease.name, lease.token
         holders = [other.token for other in self._valid.values() if other.name == name]
         require(len(holders) <= self._limits[name], "exclusion", f"{name!r} is held with the tokens {holders}")
-        require(token not in self._deleted, "exclusion", f"{name!r} is valid with token {token}, but was freed before")
         highest = self._highest_token[name]
         if self._limits[name] == 1:
             require(token > highest, "rising tokens", f"{name!r} went from token {highest} to {token}")
@@ -57,17 +56,18 @@ class Leases:
                 self._world.scheduler.fail("loss is final", f"token {lease.token} is valid again")
         for token, lease in list(self._valid.items()):
             if lease.valid:
-                self._check_margin(lease, *self._backing[token])
+                self._check_backing(lease, *self._backing[token])
             else:
                 self._world.trace.add("check", lease.name, "with token", token, "is no longer valid")
                 self._invalid[token] = self._valid.pop(token)
 
-    def _check_margin(self, lease, session, clock_rate):
-        """Its holder could be cut off at this very moment, so the lease must be due to end before its session."""
-        if session and lease.remaining / clock_rate > self._world.service.time_left(session):
-            self._world.scheduler.fail(
-                "exclusion", f"token {lease.token} would outlast its session, were it cut off now"
-            )
+    def _check_backing(self, lease, session, clock_rate):
+        """These need no rival to show up: it is enough that one could be granted the name."""
+        world = self._world
+        if lease.token in self._deleted:
+            world.scheduler.fail("exclusion", f"{lease.name!r} was freed while token {lease.token} was valid")
+        if lease.remaining / clock_rate > world.service.time_left(session):
+            world.scheduler.fail("exclusion", f"token {lease.token} would outlast its session, were it cut off now")
 
     def is_held(self, name):
         return any(lease.name == name for lease in self._valid.values())
@@ -79,11 +79,7 @@ class Leases:
         self._world.require(token not in self._valid or has_forgotten, "eviction", f"token {token} is still valid")
 
     def _deleted_at_service(self, _, record):
-        """From now on anybody could be granted the name, so this need not wait for a rival to show up."""
         self._deleted.add(record.token)
-        self.check()
-        if lease := self._valid.get(record.token):
-            self._world.scheduler.fail("exclusion", f"{lease.name!r} was freed while token {lease.token} was valid")
         self._invalid.pop(record.token, None)
 
     def follow_events(self, process):

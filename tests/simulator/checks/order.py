@@ -1,4 +1,4 @@
-"""Order of arrival, which only a calm history can promise. Each exception is one that the docs state."""
+"""Order of arrival, which only a calm history can promise."""
 
 from typing import NamedTuple
 
@@ -23,26 +23,29 @@ class Use(NamedTuple):
     def round_trip(self):
         return self.actor.process.connection.round_trip
 
+    @property
+    def queued_by(self):
+        return self.arrived + ROUND_TRIPS_TO_JOIN * self.round_trip + SLACK
+
+    def comes_straight_after(self, other):
+        return other.actor.process is self.actor.process and abs(self.arrived - other.left) < SLACK
+
 
 def check(world, uses):
     uses = sorted(uses, key=lambda use: use.entered)
-    head = uses[0]  # the last that was served in order
+    head_gone_at = 0.0  # by when the last that was served in order has left the queue
     for position, use in enumerate(uses):
         waiting = [other for other in uses[position + 1 :] if other.arrived < use.entered]
-        passed = [
-            each for each in waiting if each.arrived + ROUND_TRIPS_TO_JOIN * each.round_trip + SLACK < use.arrived
-        ]
+        passed = [other for other in waiting if other.queued_by < use.arrived]
         if not passed:
-            head = use
-        elif not _may_pass(use, head, waiting):
-            world.scheduler.fail(
-                "order of arrival",
-                f"{use.actor.name} came at {use.arrived:.6f} and was served before {passed[0].actor.name}, "
-                f"who had waited since {passed[0].arrived:.6f}",
-            )
-
-
-def _may_pass(newcomer, old_head, waiting):
-    """Only during the old head's turn, or if it finds the name free before the new head has reserved it."""
-    gone = old_head.entered + TURN + 2 * old_head.round_trip
-    return newcomer.arrived < gone + ROUND_TRIPS_TO_TAKE_OVER * max(each.round_trip for each in waiting) + SLACK
+            turn = TURN if any(use.comes_straight_after(other) for other in uses[:position]) else 0
+            head_gone_at = max(head_gone_at, use.entered + turn + 2 * use.round_trip)
+            continue
+        # Until the new head has reserved the name, a newcomer that finds it free gets it.
+        reserved_by = head_gone_at + ROUND_TRIPS_TO_TAKE_OVER * max(other.round_trip for other in waiting) + SLACK
+        world.require(
+            use.arrived < reserved_by,
+            "order of arrival",
+            f"{use.actor.name} came at {use.arrived:.6f} and was served before {passed[0].actor.name}, "
+            f"who had waited since {passed[0].arrived:.6f}",
+        )
