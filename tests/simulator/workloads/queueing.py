@@ -4,6 +4,8 @@ from leaderlib import Busy
 from tests.simulator.checks import order
 from tests.simulator.workloads.workload import Workload
 
+ALSO_DELAY_A_HANDOVER = "forgetting", "lost notifications", "cancellations", "slow threads"
+
 
 class Queueing(Workload):
     calm_share = 0.35
@@ -63,7 +65,7 @@ class Queueing(Workload):
     def _check_delay(self, actor, idle):
         """A handover takes a few round trips. Each waiter that has died or frozen may add about a second."""
         world, faults = self.world, self.world.faults
-        if faults.disturb_messages or {"forgetting", "lost notifications", "cancellations"} & {*faults.kinds}:
+        if faults.disturb_messages or any(kind in faults.kinds for kind in ALSO_DELAY_A_HANDOVER):
             return
         if actor.process.connection.cut_until:
             return
