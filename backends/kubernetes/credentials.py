@@ -8,6 +8,7 @@ import ssl
 import tempfile
 import threading
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -94,7 +95,9 @@ class Credentials:
                 access = _from_pod()
             else:
                 self._kubeconfig = self._kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
-                access = _from_kubeconfig(self._kubeconfig, self._context)
+                load = partial(_from_kubeconfig, self._kubeconfig, self._context)
+                # Under gevent only the main thread can start a credential plugin, or safely import a large library.
+                access = hubs.call(hubs.application().spawn, load) if hubs.patched_by() == "gevent" else load()
             # `kubectl config use-context` must not move a running process to Leases that its rivals do not see.
             self._context = access.context
             if earlier and _are_two_clusters(earlier, access):
@@ -144,10 +147,7 @@ def _from_kubeconfig(files: str, context: str | None) -> Access:
         # The library writes embedded keys to files, and would lend ours to a load on another thread.
         with _one_load.setdefault(os.getpid(), threading.Lock()), tempfile.TemporaryDirectory() as folder:
             loader = library.KubeConfigLoader(library.KubeConfigMerger(files).config, context, temp_file_path=folder)
-            if hubs.patched_by() == "gevent":  # a credential plugin is a child, which only the main thread can start
-                hubs.call(hubs.application().spawn, lambda: loader.load_and_set(settings))
-            else:
-                loader.load_and_set(settings)
+            loader.load_and_set(settings)
             named = (settings.ssl_ca_cert, settings.cert_file, settings.key_file)
             lasting = tuple(file for file in named if file and not file.startswith(folder))
             read, before = read + lasting, before + versions(lasting)

@@ -105,8 +105,9 @@ class HttpClient:
 
         While all watches are `frugal`, no other connection is kept open for calls that are few and far between.
         """
-        may_share = hubs.threads_are_green() or hubs.patched_by() != "gevent"  # its sockets belong to one OS thread
-        connection = (self._pooled() if pooled and may_share else None) or self._rotation.connect(self._dial, deadline)
+        connection = (self._pooled() if pooled and _may_pool() else None) or self._rotation.connect(
+            self._dial, deadline
+        )
         self._streaming.add(connection)
         if frugal:
             self._frugal.add(connection)
@@ -118,7 +119,6 @@ class HttpClient:
         finally:
             self._streaming.discard(connection)
             self._frugal.discard(connection)
-            connection.reusable &= may_share
             self._put_back(connection, self._idle)
 
     def leave(self, reply: Reply) -> None:
@@ -149,7 +149,7 @@ class HttpClient:
         return self.refused(reply, f"gave an unexpected reply ({cause}): {cure}")
 
     def _deliver(self, requests: Sequence[Request], deadline: float, once: bool, reserve: bool = False) -> list[Reply]:
-        if connection := (self._pooled(reserved=True) if reserve else None) or self._pooled():
+        if _may_pool() and (connection := (self._pooled(reserved=True) if reserve else None) or self._pooled()):
             try:
                 return self._exchange(connection, requests, deadline, reserve)
             except OSError as error:
@@ -223,7 +223,7 @@ class HttpClient:
         return connection
 
     def _put_back(self, connection: Connection, idle: list[Connection]) -> None:
-        if connection.reusable and not connection.aborted:
+        if connection.reusable and not connection.aborted and _may_pool():
             idle.append(connection)
         else:
             self._close(connection)
@@ -253,6 +253,11 @@ class HttpClient:
 def _is_answer(reply: Reply) -> bool:
     """After any other reply, such as a gateway's page, it is not worth waiting for the next."""
     return reply.status in (200, 409)
+
+
+def _may_pool() -> bool:
+    """A socket of gevent's works only on the OS thread that made it."""
+    return hubs.patched_by() != "gevent" or hubs.in_background()
 
 
 def tls_from(url: Url) -> Callable[[], ssl.SSLContext]:

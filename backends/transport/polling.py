@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import select
-from typing import Protocol, cast
+from typing import Protocol
 
 from leaderlib import hubs
 
@@ -15,8 +15,11 @@ class Poll(Protocol):
     def poll(self, milliseconds: float | None, /) -> list[tuple[int, int]]: ...
 
 
-class _PollBySelect:
-    def __init__(self) -> None:
+class _GreenPoll:
+    """Unlike gevent's own, it waits in the hub of whichever thread calls it."""
+
+    def __init__(self, library: str) -> None:
+        self._select = importlib.import_module("gevent.select" if library == "gevent" else "eventlet.green.select")
         self._events: dict[int, int] = {}
 
     def register(self, descriptor: int, events: int) -> None:
@@ -26,14 +29,18 @@ class _PollBySelect:
         del self._events[descriptor]
 
     def poll(self, milliseconds: float | None) -> list[tuple[int, int]]:
+        if hasattr(self._select, "poll"):
+            poll: Poll = self._select.poll()
+            for descriptor, events in self._events.items():
+                poll.register(descriptor, events)
+            return poll.poll(milliseconds)
         readers = [each for each, events in self._events.items() if events & select.POLLIN]
         writers = [each for each, events in self._events.items() if events & select.POLLOUT]
         seconds = None if milliseconds is None else milliseconds / 1000
-        readable, writable, _ = importlib.import_module("eventlet.green.select").select(readers, writers, [], seconds)
+        readable, writable, _ = self._select.select(readers, writers, [], seconds)
         return [(each, select.POLLIN) for each in readable] + [(each, select.POLLOUT) for each in writable]
 
 
 def new_poll() -> Poll:
-    if library := hubs.patched_by(sockets=False):  # threads are greenlets, even if `select` was left unpatched
-        return cast(Poll, importlib.import_module("gevent.select").poll()) if library == "gevent" else _PollBySelect()
-    return select.poll() if hasattr(select, "poll") else _PollBySelect()
+    library = hubs.patched_by()
+    return _GreenPoll(library) if library else select.poll()

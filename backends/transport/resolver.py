@@ -5,6 +5,7 @@ A lookup that outlasts its caller is not wasted: the next attempt waits for the 
 
 from __future__ import annotations
 
+import _socket
 import contextlib
 import functools
 import math
@@ -35,7 +36,8 @@ class SlowLookup(OSError):
 def resolve(endpoint: Endpoint, deadline: float) -> Addresses:
     """What `socket.getaddrinfo` gives. Raises OSError."""
     with contextlib.suppress(socket.gaierror):
-        return _getaddrinfo(endpoint, socket.AI_NUMERICHOST)
+        numeric = _socket.getaddrinfo if hubs.patched_by() else socket.getaddrinfo  # it never blocks
+        return numeric(endpoint.host.encode(), endpoint.port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
     addresses = _name(endpoint, os.getpid()).resolve(deadline)
     note_progress(deadline)
     return addresses
@@ -95,6 +97,6 @@ def _name(endpoint: Endpoint, process: int) -> _Name:
     return _Name(endpoint)
 
 
-def _getaddrinfo(endpoint: Endpoint, flags: int = 0) -> Addresses:
+def _getaddrinfo(endpoint: Endpoint) -> Addresses:
     host = endpoint.host.encode()  # text would load the IDNA codec
-    return socket.getaddrinfo(host, endpoint.port, type=socket.SOCK_STREAM, flags=flags)
+    return socket.getaddrinfo(host, endpoint.port, type=socket.SOCK_STREAM)

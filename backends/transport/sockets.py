@@ -81,7 +81,7 @@ def wait_for(descriptor: int, events: int, deadline: float) -> None:
 def _wait(descriptor: int, events: int, deadline: float | None) -> None:
     if descriptor < 0:
         raise ConnectionAbortedError("the connection was closed")
-    poll = new_poll()  # gevent's works only on the thread that made it
+    poll = new_poll()
     poll.register(descriptor, events)
     ready = poll.poll(None if deadline is None else seconds_left(deadline) * 1000)
     if not ready and not (events & select.POLLIN and readable([descriptor])):  # it came while we waited for the GIL

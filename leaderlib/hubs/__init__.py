@@ -5,7 +5,14 @@ patched itself with it.
 """
 
 from leaderlib.hubs.hub import A_DAY, application, current, in_background, own, run_alone
-from leaderlib.hubs.patching import across_patch, patched_by, start_native_thread, threads_are_green, warn_of_late_patch
+from leaderlib.hubs.patching import (
+    across_patch,
+    native_mutex,
+    patched_by,
+    start_native_thread,
+    threads_are_green,
+    warn_of_late_patch,
+)
 from leaderlib.hubs.queues import Queue, call, new_queue
 
 __all__ = [
@@ -16,6 +23,7 @@ __all__ = [
     "call",
     "current",
     "in_background",
+    "native_mutex",
     "new_queue",
     "own",
     "patched_by",

@@ -43,6 +43,8 @@ class Hub:
             self.semaphore = importlib.import_module("gevent.lock").Semaphore
             self.selector = importlib.import_module("gevent.selectors").DefaultSelector
             self._spawn, self._scheduler = library.spawn_raw, [hub]
+            for module in "gevent.threadpool", "gevent.resolver.thread", "tenacity":
+                importlib.import_module(module)  # now, since gevent's import locks fail between OS threads
             watcher = hub.loop.async_(ref=False)  # or `gevent.wait()` would never return
             watcher.start(self._start_jobs)
             self._alert = watcher.send
@@ -142,7 +144,7 @@ def _start() -> Hub:
             started.put(error)
             return
         while True:
-            hub.semaphore(0).acquire(timeout=A_DAY)
+            hub.semaphore(0).acquire(timeout=1)  # gevent's locks may schedule a wake-up here without an alert
 
     if not _started:
         _make_shared_locks_native()

@@ -6,8 +6,10 @@ import logging
 import sys
 import threading
 from _queue import SimpleQueue
+from _thread import RLock
 from collections.abc import Callable
 from functools import cache
+from typing import cast
 
 Job = Callable[[], object]
 
@@ -30,6 +32,13 @@ def patched_by(*, sockets: bool = True) -> str:
 
 def threads_are_green() -> bool:
     return bool(patched_by(sockets=False))
+
+
+def native_mutex() -> threading.RLock:
+    """An RLock that stays native. Eventlet's patch replaces each one that it finds, but does not look in methods."""
+    lock = RLock()
+    methods = {name: getattr(lock, name) for name in ("__enter__", "__exit__", "acquire", "release", "_is_owned")}
+    return cast("threading.RLock", type("Mutex", (), methods)())
 
 
 def across_patch(target: Job) -> Job:

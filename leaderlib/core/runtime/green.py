@@ -9,8 +9,6 @@ from __future__ import annotations
 import logging
 import selectors
 import sys
-import threading
-from _thread import RLock
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, cast
@@ -29,9 +27,6 @@ Args = TypeVarTuple("Args")
 
 
 class GreenHost(Host):
-    def mutex(self) -> threading.RLock:
-        return RLock()  # the native one, which neither library replaces
-
     def queue(self) -> Any:
         return hubs.Queue()
 

@@ -40,7 +40,7 @@ class Host:
 
     def mutex(self) -> threading.RLock:
         """Nothing waits or makes a request while it holds one."""
-        return threading.RLock()
+        return hubs.native_mutex()
 
     def queue(self) -> SimpleQueue[Any]:
         """The one thing that threads block on. Its `put` is safe in a signal handler, unlike `Event.set`."""
