@@ -7,6 +7,8 @@ from collections.abc import Callable
 from types import CoroutineType
 from typing import Literal, NamedTuple, TypeVar
 
+from leaderlib.interrupts import reraise_from_signal_handler
+
 log = logging.getLogger("leaderlib")
 
 T = TypeVar("T")
@@ -31,7 +33,8 @@ def call_quietly(callback: Callable[[T], object], argument: T) -> bool:
         if isinstance(result := callback(argument), CoroutineType):
             result.close()
             raise TypeError("it returned a coroutine, which nothing awaits: use asyncio.run_coroutine_threadsafe")
-    except Exception:
+    except Exception as error:
+        reraise_from_signal_handler(error)
         log.exception("the callback %r raised", callback)
         return False
     return True

@@ -15,6 +15,7 @@ from leaderlib.core.reporter import Reporter
 from leaderlib.core.runtime import FOREVER, Driver, Flag, Runtime, Stopped
 from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
 from leaderlib.imports import SHORTAGES
+from leaderlib.interrupts import reraise_from_signal_handler
 
 T = TypeVar("T")
 
@@ -163,6 +164,8 @@ class Service:
             self._note_served(serves)
             raise
         except Exception as error:
+            if runtime.host.receives_signals():
+                reraise_from_signal_handler(error)
             if self.closing.is_set and isinstance(error, LeaderlibError):
                 raise
             failure = self.outages.failed(_as_shortage(error) or error)

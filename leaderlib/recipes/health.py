@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextvars
+import logging
 from collections.abc import Callable
 from functools import partial
 
+from leaderlib.checks import finished
 from leaderlib.core.engine import Engine
 from leaderlib.core.lease import ManagedLease
 from leaderlib.core.runtime import Driver, Flag
@@ -45,8 +47,7 @@ class Health:
             await driver.sleep(min(give_up_at, check.hung_at) - now(), check, stop, closing)
             if check.healthy:
                 return not stop.is_set
-            if not check.is_set and now() >= check.hung_at:
-                self._note(healthy=False)
+            self._has_hung(check)
             if now() >= end:
                 break
             await driver.sleep(min(_interval(engine), end - now()), stop, closing)
@@ -62,7 +63,7 @@ class Health:
         def judge(check: _Check | None) -> None:
             if lease.status.released_at or lease.status.loss:
                 return
-            if check and (not check.healthy if check.is_set else runtime.now() >= check.hung_at):
+            if check and (not check.healthy if check.is_set else self._has_hung(check)):
                 step_down()
             else:
                 runtime.timers.call_at(runtime.now() + _interval(engine), partial(judge, start()))
@@ -79,6 +80,13 @@ class Health:
 
         runtime.timers.call_at(runtime.now() + _interval(engine), partial(judge, None))
 
+    def _has_hung(self, check: _Check) -> bool:
+        if (hung := not check.is_set and check.engine.runtime.now() >= check.hung_at) and self._was_healthy:
+            self._was_healthy = False
+            text = f"the elector for {self._name!r} stays out, since healthy() has not returned for a TTL"
+            check.engine.reporter.log_later(logging.WARNING, text)
+        return hung
+
     def _check(self, engine: Engine) -> _Check:
         """The call that is under way, or else a new one. So a predicate that hangs costs one thread."""
         check = self._latest
@@ -90,15 +98,11 @@ class Health:
     def _call(self, check: _Check) -> None:
         cause = None
         try:
-            check.healthy = bool(self._predicate and self._predicate())
+            check.healthy = bool(self._predicate and finished(self._predicate()))
         except Exception as error:
             cause = error
         finally:
-            self._note(healthy=check.healthy, cause=cause)
+            if self._was_healthy and not check.healthy:  # each spell of bad health is logged once
+                log.warning("the elector for %r is not healthy, and stays out until it is", self._name, exc_info=cause)
+            self._was_healthy = check.healthy
             check.set()
-
-    def _note(self, *, healthy: bool, cause: Exception | None = None) -> None:
-        """Each spell of bad health is logged once."""
-        if self._was_healthy and not healthy:
-            log.warning("the elector for %r is not healthy, and stays out until it is", self._name, exc_info=cause)
-        self._was_healthy = healthy

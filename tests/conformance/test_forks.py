@@ -40,6 +40,7 @@ def application(environ, start_response):
 """
 
 
+@pytest.mark.slow
 def test_two_uwsgi_workers_take_turns_after_a_lock_at_import(service, namespace, children, tmp_path):
     (tmp_path / "app.py").write_text(APPLICATION)
     port = free_port()

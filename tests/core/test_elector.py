@@ -149,11 +149,12 @@ def test_a_predicate_that_hangs_holds_up_neither_stop_nor_a_timeout(fake):
         never.set()
 
 
-def test_a_leader_whose_predicate_hangs_for_a_ttl_steps_down(fake):
+def test_a_leader_whose_predicate_hangs_for_a_ttl_steps_down_and_says_why(fake, caplog):
     hang, never = threading.Event(), threading.Event()
     lease = fake.connect(ttl=3).elector("job", healthy=lambda: not hang.is_set() or never.wait()).acquire()
     hang.set()
     assert lease.wait_for_stop(20)
+    until(lambda: "has not returned" in caplog.text)
     never.set()
 
 

@@ -200,6 +200,34 @@ def test_a_lock_or_a_stop_in_a_signal_handler_works_or_raises(spawn):
     assert spawn(code, ttl=20).hear() == [True, True]
 
 
+@pytest.mark.on("redis", "postgresql", "zookeeper")
+@pytest.mark.parametrize("kind", ["Exception", "TimeoutError"])
+def test_a_time_limit_that_a_signal_handler_raises_in_a_request_reaches_the_caller(service, spawn, kind):
+    code = f"""
+        import signal
+        class TimeLimit({kind}): pass
+        def expire(*_): raise TimeLimit
+        signal.signal(signal.SIGUSR1, expire)
+        with coordinator.lock("warm"):
+            pass
+        say("ready")
+        input()
+        try:
+            with coordinator.lock("job"):
+                say("ran")
+        except TimeLimit:
+            say("stopped")
+    """
+    with service.proxied() as (url, proxy):
+        child = spawn(code, url=url, ttl=60, connect_timeout=60)
+        child.hear()
+        request = proxy.delay_one(1)
+        child.tell()
+        assert request.caught.wait(30)
+        child.signal(signal.SIGUSR1)
+        assert child.hear(10) == "stopped"
+
+
 @pytest.mark.on("redis")
 def test_a_coordinator_that_is_dropped_unclosed_leaks_nothing(service, spawn, connect):
     code = """

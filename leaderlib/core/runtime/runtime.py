@@ -80,8 +80,8 @@ class Runtime:
             return True
         return not self.host.may_wait() or (bool(self.requesting) and self.host.current_thread() in self.requesting)
 
-    def check_not_interrupted(self) -> None:
-        if self.is_interrupted():
+    def check_not_interrupted(self, busy_thread: object = None) -> None:
+        if self.is_interrupted() or (busy_thread and busy_thread is self.host.current_thread()):
             raise RuntimeError(
                 "a signal handler or a finaliser has interrupted leaderlib on this thread, so this call could hang: "
                 "set a flag there, and make the call from ordinary code"

@@ -46,6 +46,7 @@ class Sessions:
         self._opening = Flag()
         """Set unless a thread is opening a session."""
         self._opening.set()
+        self._opener: object = None
         self._warned = ""
         self._closed = False
 
@@ -63,8 +64,9 @@ class Sessions:
             while True:
                 with self._runtime.mutex:
                     if (other := self._opening).is_set:
-                        self._opening = mine
+                        self._opening, self._opener = mine, self._runtime.host.current_thread()
                         break
+                self._runtime.check_not_interrupted(self._opener)
                 if not self._runtime.sleep(deadline - self._runtime.now(), other):
                     raise Unavailable("the service did not open a session in time")
             self._service.check_open()
