@@ -27,12 +27,14 @@ def main():
 
 def run_many(seeds, jobs, without):
     started, steps, violations, transitions = time.monotonic(), 0, 0, set()
-    for outcome in batch.run_in_processes(seeds, jobs, without):
+    for chunks, outcome in enumerate(batch.run_in_processes(seeds, jobs, without), 1):
         steps += outcome.steps
         violations += len(outcome.violations)
         transitions |= outcome.transitions
         for seed, violation in outcome.violations.items():
             print(f"--seed {seed}: {violation.splitlines()[0]}", flush=True)
+        if (done := chunks * batch.CHUNK) % 5000 == 0 and done < len(seeds):
+            print(f"{done:,} histories so far", flush=True)
     print(coverage.summary(transitions))
     print(f"{len(seeds):,} histories, {steps:,} steps, {time.monotonic() - started:.0f} s: {violations:,} violations")
     return 1 if violations else 0
