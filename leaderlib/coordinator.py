@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable
@@ -69,7 +70,7 @@ class Coordinator:
         forks.check()
         while self._current.successor:
             self._current = self._current.successor
-        if not (engine := self._current).is_patched and hubs.patched_by():
+        if not (engine := self._current).is_patched and "greenlet" in sys.modules and hubs.patched_by():
             engine.patched()
         return engine.successor or engine
 

@@ -43,10 +43,17 @@ class Script(NamedTuple):
         return cls(("SCRIPT", "LOAD", source), ("EVALSHA", digest, str(keys)))
 
 
-_SOURCES = {  # without their comments, since each new connection sends them
-    name: re.sub(r"(?m)^ +|-- .*", "", _declarations + _preamble + body)
-    for name, body in zip(_sections[::2], _sections[1::2], strict=True)
-}
+def _source(body: str) -> str:
+    """Without comments or unused functions: each new connection sends it, and each run makes its functions anew."""
+    start, *functions = re.split(r"(?m)^(?=local function)", re.sub(r"-- .*", "", _preamble))
+    body = re.sub(r"-- .*", "", body)
+    for function in reversed(functions):
+        if re.search(rf"\b{function.split()[2].partition('(')[0]}\b", body):
+            body = function + body
+    return re.sub(r"(?m)^ +", "", _declarations + start + body)
+
+
+_SOURCES = {name: _source(body) for name, body in zip(_sections[::2], _sections[1::2], strict=True)}
 
 
 def marker(generation: str) -> Script:

@@ -24,6 +24,7 @@ class ConcurrencyLimit:
     def __init__(self, most: int, server: str) -> None:
         self._most, self._server = most, server
         self._calls: set[object] = set()
+        self._waiting: set[object] = set()
         self._lock = threading.Lock()
         self._freed: queue.SimpleQueue[None] = queue.SimpleQueue()
 
@@ -31,20 +32,30 @@ class ConcurrencyLimit:
         """Call `action` once fewer than `most` are running. Raises Unavailable if that is not so by the deadline."""
         call, calls = object(), self._calls
         try:
-            while True:
-                with self._lock:
-                    if len(calls) < self._most:
-                        calls.add(call)
-                        break
-                try:
-                    self._freed.get(timeout=seconds_left(deadline))
-                except queue.Empty:
-                    raise unreachable(self._server, TimeoutError()) from None
+            calls.add(call)
+            if len(calls) > self._most:
+                self._wait(call, deadline)
             return action(*arguments)
         finally:
             calls.discard(call)
-            if self._freed.qsize() < self._most:
-                self._freed.put(None)
+            if self._waiting:
+                self._waiting.discard(call)
+                if self._freed.qsize() < self._most:
+                    self._freed.put(None)
+
+    def _wait(self, call: object, deadline: float) -> None:
+        self._waiting.add(call)
+        while True:
+            with self._lock:  # so that two who count each other do not both step back
+                self._calls.add(call)
+                if len(self._calls) <= self._most:
+                    self._waiting.discard(call)
+                    return
+                self._calls.discard(call)
+            try:
+                self._freed.get(timeout=seconds_left(deadline))
+            except queue.Empty:
+                raise unreachable(self._server, TimeoutError()) from None
 
 
 def pop(idle: list[T]) -> T | None:

@@ -6,13 +6,15 @@ import math
 import select
 import socket
 import ssl
+from _thread import RLock
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
+from functools import partial
 
 from leaderlib.clock import SlidingDeadline, note_progress, now, seconds_left
 from leaderlib.url import Endpoint
 
-from .polling import new_poll
+from .polling import Poll, new_poll
 from .resolver import resolve
 from .syscalls import readable, send_and_recv
 from .tls import RECORD, Tls
@@ -23,7 +25,6 @@ _NEAR = 0.004  # less than the 5 ms after which Python takes the GIL from any th
 _LONGEST_ROUND_TRIP = 0.75
 _MOST_LATE_READS = 64
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
-_NO_MUTEX = nullcontext()
 
 _timed_out_at: dict[object, float] = {}  # by address
 
@@ -74,15 +75,15 @@ def connect(
 
 def wait_for(descriptor: int, events: int, deadline: float) -> None:
     """Raises TimeoutError, but never if the socket is ready: it is no fault of the server that this thread is late."""
-    _wait(descriptor, events, deadline)
+    poll = new_poll()
+    poll.register(max(descriptor, 0), events)
+    _wait(poll, descriptor, events, deadline)
     note_progress(deadline)
 
 
-def _wait(descriptor: int, events: int, deadline: float | None) -> None:
+def _wait(poll: Poll, descriptor: int, events: int, deadline: float | None) -> None:
     if descriptor < 0:
         raise ConnectionAbortedError("the connection was closed")
-    poll = new_poll()
-    poll.register(descriptor, events)
     ready = poll.poll(None if deadline is None else seconds_left(deadline) * 1000)
     if not ready and not (events & select.POLLIN and readable([descriptor])):  # it came while we waited for the GIL
         raise TimeoutError
@@ -105,8 +106,13 @@ class NonBlockingSocket:
         sock.setblocking(False)
         self.socket = sock
         # If it has TLS of its own, a read of this size leaves nothing in OpenSSL's buffer, where poll would not see it.
-        self._send, self._recv = send_and_recv(sock, RECORD)
-        self._mutex = mutex or _NO_MUTEX
+        self._for_renewals = send_and_recv(sock, RECORD)
+        # These are cheaper, but a renewal that shares the socket must not queue behind one that has lost the GIL.
+        self._ordinary = self._for_renewals if mutex else (sock.send, partial(sock.recv, RECORD))
+        self._send, self._recv = self._for_renewals
+        self._mutex = mutex or RLock()
+        self._readable = new_poll()
+        self._readable.register(sock.fileno(), select.POLLIN)
         self._tls: Tls | None = None
         self._sent_at = 0.0
         self._late_reads = 0
@@ -123,6 +129,8 @@ class NonBlockingSocket:
 
     def send(self, data: bytes, deadline: float) -> None:
         self._sent_at, self._late_reads = now(), 0
+        is_renewal = type(deadline) is SlidingDeadline and deadline.renewal
+        self._send, self._recv = self._for_renewals if is_renewal else self._ordinary
         if self._tls:
             with self._mutex:
                 data = self._tls.encrypt(data)
@@ -149,9 +157,11 @@ class NonBlockingSocket:
     def receive(self, deadline: float | None) -> bytes:
         """Like `read`, but waits. What has already arrived is returned even after the deadline."""
         data = self.read() if now() > self._sent_at + HELD_UP else None
+        is_renewal = type(deadline) is SlidingDeadline and deadline.renewal
         while data is None:
-            if not quick_replies([self.socket.fileno()], self._sent_at, deadline):
-                _wait(self.socket.fileno(), select.POLLIN, deadline)
+            descriptor = self.socket.fileno()
+            if not (is_renewal and quick_replies([descriptor], self._sent_at, deadline)):
+                _wait(self._readable, descriptor, select.POLLIN, deadline)
             data = self.read()
         if deadline is not None:
             note_progress(deadline)

@@ -12,7 +12,7 @@ from leaderlib.clock import SlidingDeadline
 from leaderlib.contract import Backend, Claim, Evidence, Finding, Grant, NotYet, Record, SessionGone, Survey
 from leaderlib.core.outages import Outages
 from leaderlib.core.reporter import Reporter
-from leaderlib.core.runtime import FOREVER, Driver, Flag, Runtime, Stopped
+from leaderlib.core.runtime import FOREVER, Driver, Flag, Runtime, Stopped, interruption
 from leaderlib.errors import ConfigError, LeaderlibError, Unavailable
 from leaderlib.imports import SHORTAGES
 from leaderlib.interrupts import reraise_from_signal_handler
@@ -156,7 +156,7 @@ class Service:
         """Some services keep a session for a login that may do nothing else, so not every answer `serves` us."""
         runtime = self._runtime
         if (thread := runtime.host.current_thread()) in runtime.requesting:
-            runtime.check_not_interrupted()
+            raise interruption()
         try:
             runtime.requesting.add(thread)
             result = method(*arguments)

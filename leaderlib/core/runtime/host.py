@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -56,9 +57,8 @@ class Host:
     call: Any = staticmethod(operator.call)
     """Call something of ours that makes requests, and wait for it."""
 
-    def current_thread(self) -> object:
-        """Unlike a thread's id, this is never used again for another."""
-        return _thread.identity
+    current_thread: Any = staticmethod(partial(getattr, _thread, "identity"))
+    """An object for the calling thread. Unlike a thread's id, it is never used again for another."""
 
     def may_wait(self) -> bool:
         return True

@@ -19,6 +19,13 @@ if TYPE_CHECKING:
 REQUEST_THREADS = 8
 
 
+def interruption() -> RuntimeError:
+    return RuntimeError(
+        "a signal handler or a finaliser has interrupted leaderlib on this thread, so this call could hang: "
+        "set a flag there, and make the call from ordinary code"
+    )
+
+
 class Runtime:
     def __init__(self, host: Host) -> None:
         self.host = host
@@ -79,13 +86,6 @@ class Runtime:
         if self.mutex._is_owned() or self.watches_mutex._is_owned():  # type: ignore[attr-defined]
             return True
         return not self.host.may_wait() or (bool(self.requesting) and self.host.current_thread() in self.requesting)
-
-    def check_not_interrupted(self, busy_thread: object = None) -> None:
-        if self.is_interrupted() or (busy_thread and busy_thread is self.host.current_thread()):
-            raise RuntimeError(
-                "a signal handler or a finaliser has interrupted leaderlib on this thread, so this call could hang: "
-                "set a flag there, and make the call from ordinary code"
-            )
 
     # Forks
 

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from leaderlib.contract import NotYet, SessionGone
 from leaderlib.core.reporter import Reporter
-from leaderlib.core.runtime import Driver, Flag, Runtime, Stopped, lifetime
+from leaderlib.core.runtime import Driver, Flag, Runtime, Stopped, interruption, lifetime
 from leaderlib.core.service import Service
 from leaderlib.core.session.ledger import OwnClaim
 from leaderlib.core.session.monitor import Monitor
@@ -66,7 +66,8 @@ class Sessions:
                     if (other := self._opening).is_set:
                         self._opening, self._opener = mine, self._runtime.host.current_thread()
                         break
-                self._runtime.check_not_interrupted(self._opener)
+                if self._opener is self._runtime.host.current_thread():
+                    raise interruption()
                 if not self._runtime.sleep(deadline - self._runtime.now(), other):
                     raise Unavailable("the service did not open a session in time")
             self._service.check_open()

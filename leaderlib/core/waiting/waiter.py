@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from leaderlib import records
 from leaderlib.contract import Claim, NotYet, Record, SessionGone
 from leaderlib.core.lease import ManagedLease
-from leaderlib.core.runtime import FOREVER, Driver, Runtime
+from leaderlib.core.runtime import FOREVER, Driver, Runtime, interruption
 from leaderlib.core.service import Service
 from leaderlib.core.session import OwnClaim, Sessions, revocation
 from leaderlib.core.waiting import tickets
@@ -41,8 +41,8 @@ class Waiting:
 
         Raises Busy, Unavailable, ConfigError or Deadlock, or Stopped if the lease is asked to stop.
         """
-        if driver.blocks:
-            self.runtime.check_not_interrupted()
+        if driver.blocks and self.runtime.is_interrupted():
+            raise interruption()
         lease.requested_by(driver)
         claimant = Claimant(self.service, self.sessions, lease, driver, options, self.body)
         if options.shared:
