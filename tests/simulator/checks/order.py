@@ -42,7 +42,9 @@ def check(world, uses):
             head_gone_at = max(head_gone_at, use.entered + turn + 2 * use.round_trip)
             continue
         # Until the new head has reserved the name, a newcomer that finds it free gets it.
-        reserved_by = head_gone_at + ROUND_TRIPS_TO_TAKE_OVER * max(other.round_trip for other in waiting) + SLACK
+        round_trip = max(other.round_trip for other in waiting)
+        first_queued_by = min(other.arrived for other in waiting) + ROUND_TRIPS_TO_JOIN * round_trip
+        reserved_by = max(head_gone_at, first_queued_by) + ROUND_TRIPS_TO_TAKE_OVER * round_trip + SLACK
         world.require(
             use.arrived < reserved_by,
             "order of arrival",
