@@ -82,9 +82,9 @@ def test_an_idle_fleet_writes_nothing(fake):
     until(lambda: len({placement.leader for placement in members[0].assignment()}) == 3)
 
     def quiet():
-        before = next(fake._store.numbers), members[0].assignment().version
+        before = fake._store.last_token, members[0].assignment().version
         threading.Event().wait(1.5)
-        return (next(fake._store.numbers) - 1, members[0].assignment().version) == before
+        return (fake._store.last_token, members[0].assignment().version) == before
 
     until(quiet)
 
