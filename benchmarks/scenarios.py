@@ -149,6 +149,15 @@ def asynchronous(service, name, scale):
             yield Result(work, "threads", {"leaderlib": threads})
 
 
+@scenario("redis")
+def nested(service, name, scale):
+    with workers(["leaderlib"] * 2, service.url) as (detecting, blind):
+        for tasks in 1000 * scale, 10_000 * scale:
+            runs = calls(["leaderlib"], [detecting], "nested", tasks)
+            runs |= calls(["without deadlock detection"], [blind], "nested", tasks, detect=False)
+            yield Result(f"{tasks:,} tasks that hold a lock each and wait for one more", "s", alternate(runs, 3))
+
+
 @scenario(*MAIN, "sqlite")
 def failover(service, name, scale):
     def once(contender):

@@ -98,6 +98,25 @@ class Worker:
         time.sleep(0.01)  # so that reporting does not compete with the handover
         return moment
 
+    def nested(self, tasks, detect=True):
+        """Seconds until every task has had one shared name, while it holds a name of its own."""
+        import asyncio
+
+        if not detect:
+            self.lock.__self__._engine().waiting.deadlocks.add = lambda _: None
+        ledger = self.fresh_name()
+
+        async def settle():
+            async with self.lock(self.fresh_name()), self.lock(ledger):
+                await asyncio.sleep(0)
+
+        async def main():
+            await asyncio.gather(*(settle() for _ in range(tasks)))
+
+        start = now()
+        asyncio.run(main())
+        return now() - start
+
     def contend(self, name, start, seconds):
         """How often it got the name, and its longest wait."""
         time.sleep(max(start - now(), 0))
