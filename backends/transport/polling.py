@@ -37,7 +37,11 @@ class _GreenPoll:
         readers = [each for each, events in self._events.items() if events & select.POLLIN]
         writers = [each for each, events in self._events.items() if events & select.POLLOUT]
         seconds = None if milliseconds is None else milliseconds / 1000
-        readable, writable, _ = self._select.select(readers, writers, [], seconds)
+        while True:
+            readable, writable, _ = self._select.select(readers, writers, [], seconds)
+            # If two descriptors were ready at once, eventlet reports the second to this greenlet's next wait.
+            if all(each in self._events for each in (*readable, *writable)):
+                break
         return [(each, select.POLLIN) for each in readable] + [(each, select.POLLOUT) for each in writable]
 
 

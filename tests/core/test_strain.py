@@ -3,8 +3,10 @@
 import asyncio
 import gc
 import signal
+import sys
 import threading
 import time
+import types
 from collections import Counter
 
 import psutil
@@ -278,3 +280,10 @@ def test_a_coroutine_function_is_refused_as_a_callback(fake, caplog):
     lease.on_lost(lambda lease: callback(lease))
     fake.lose("job")
     until(lambda: "nothing awaits" in caplog.text)
+
+
+def test_a_lock_may_be_taken_while_another_thread_is_importing_asyncio(fake, monkeypatch):
+    coordinator = fake.connect()
+    monkeypatch.setitem(sys.modules, "asyncio", types.ModuleType("asyncio"))
+    with coordinator.lock("job") as lease:
+        assert lease.valid

@@ -88,8 +88,9 @@ class Driver(ABC):
 
     def owner(self, thread: object) -> Any:
         """Whose steps these are: a task's if one is running here or waiting for this thread, or else the thread's."""
-        asyncio = sys.modules.get("asyncio")
-        if asyncio and (loop := asyncio._get_running_loop()) and (task := asyncio.current_task(loop)):
+        asyncio: Any = sys.modules.get("asyncio")  # which another thread may be halfway through importing
+        loop = asyncio._get_running_loop() if hasattr(asyncio, "current_task") else None
+        if loop and (task := asyncio.current_task(loop)):
             return task
         helper, task = acting_for.get()
         return task if helper is thread else thread

@@ -39,7 +39,7 @@ def _forked() -> None:
 @functools.cache
 def close_with_worker_process() -> None:
     """A `multiprocessing` worker runs no exit handlers but its own."""
-    if (multiprocessing := sys.modules.get("multiprocessing")) and multiprocessing.parent_process():
+    if (parent_process := getattr(sys.modules.get("multiprocessing"), "parent_process", None)) and parent_process():
         from multiprocessing.util import Finalize
 
         def close_if_done() -> None:

@@ -22,7 +22,7 @@ class State(StrEnum):
     READING_QUEUE = auto()
     TAKING_TICKET = auto()
     FOLLOWING = auto()
-    """Wait for the ticket before ours to go."""
+    """Wait for the queue to move."""
     READING_HOLDER = auto()
     """See whether the head is leaving the name free."""
     SKIPPING_HEAD = auto()
@@ -73,9 +73,6 @@ class Acquisition:
     """When to look again, whether or not there is a hint."""
     watches_name = False
     """The second in a quiet queue does, to be there if the head misses the release."""
-    watches_tickets = 1
-    """How many of those before ours. Two after a long wait, to notice if the nearer becomes the head but is dead."""
-
     was_refused = False
 
     _queue: Sequence[str] = ()
@@ -86,7 +83,7 @@ class Acquisition:
     _is_second = False
     """Whether all the tickets ahead are one process's."""
     _holder_due = False
-    _long_wait_at = _head_stalls_at = _rival_stalls_at = 0.0
+    _head_stalls_at = _rival_stalls_at = 0.0
     # At the head
     _claim_due = True
     """Whether the name may have changed since our last claim."""
@@ -250,12 +247,10 @@ class Acquisition:
     def _follow(self, position: Position, now: float) -> None:
         position.reserved, position.reissue_at, self.rival, self._blocker = False, math.inf, None, ""
         head, before = position.ahead[0], position.ahead[-1]
-        self._long_wait_at = self._long_wait_at or now + 2 * tickets.GRACE
-        self.watches_tickets, later = (1, self._long_wait_at) if now < self._long_wait_at else (2, math.inf)
         if (head, before) != self._neighbours:
             self._neighbours, self._head_stalls_at, self._holder_due = (head, before), 0.0, False
             self._is_second = all(tickets.process_of(id) == tickets.process_of(head) for id in position.ahead)
-            self.look_at, self.watches_name = now + tickets.GRACE if self._is_second else later, False
+            self.look_at, self.watches_name = now + tickets.GRACE if self._is_second else math.inf, False
         self.state = State.READING_HOLDER if self._holder_due else State.FOLLOWING
 
     def _lead(self, position: Position) -> None:

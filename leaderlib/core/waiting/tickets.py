@@ -1,7 +1,7 @@
 """The queue as it is stored. It is advice: only the claim on the name itself grants anything.
 
-A waiter takes a ticket, which is a shared claim, and watches the ticket before its own. The head of the queue
-reserves the name, which turns newcomers away, and claims it at each release. So a handover wakes two processes,
+A waiter takes a ticket, which is a shared claim, and watches one ticket ahead of its own. The head of the queue
+reserves the name, which turns newcomers away, and claims it at each release. So a handover wakes three processes,
 however many wait. A head that leaves the name free is dead or frozen, and those behind it remove its ticket.
 
 Ids sort by priority and then by arrival, so the order needs no read of each record and no clock.

@@ -182,8 +182,9 @@ class Waiter:
         ticket, machine = self._ticket(), self._machine
         self._lease.withdraw_unanswered()  # were it to land now, the head would wait for it for ever
         self._sessions.abandon(ticket.reservation)
-        queue, before = tickets.sibling("queue", ticket.key), ticket.position.ahead[-machine.watches_tickets :]
-        self._watch(*[f"{queue}/{id}" for id in before], *[ticket.key] * machine.watches_name)
+        # The ticket two ahead: when that goes, we are there to see if the one before ours is a dead head.
+        queue, watched = tickets.sibling("queue", ticket.key), ticket.position.ahead[-2:][0]
+        self._watch(f"{queue}/{watched}", *[ticket.key] * machine.watches_name)
         await self._wait_for_hint(self._watches.until_next_look(machine.holder))
 
     async def _read_holder(self) -> None:

@@ -37,8 +37,7 @@ def is_shutdown(error: BaseException, task: Any) -> bool:
 
 
 def _is_cancellation(error: BaseException) -> bool:
-    asyncio = sys.modules.get("asyncio")
-    return bool(asyncio and isinstance(error, asyncio.CancelledError))
+    return isinstance(error, getattr(sys.modules.get("asyncio"), "CancelledError", ()))
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
