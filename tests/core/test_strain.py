@@ -2,10 +2,12 @@
 
 import asyncio
 import gc
+import logging
 import signal
 import sys
 import threading
 import time
+import tracemalloc
 import types
 from collections import Counter
 
@@ -43,7 +45,7 @@ def test_a_thousand_holders_that_wait_for_one_name_cost_hardly_any_request_for_d
         await everyone
 
     asyncio.run(main())
-    assert 4000 <= counts.total() < 5000
+    assert 4000 <= counts.total() < 6000  # describing each waiter would add 2,000
     until(lambda: not remembered(coordinator) and not records(other, "waits/all"))
 
 
@@ -68,8 +70,8 @@ def test_one_cycle_among_a_thousand_waiters_has_the_last_to_join_as_its_victim(f
         auditing = asyncio.create_task(audit(entered, go))
         await entered.wait()
         everyone = asyncio.gather(*map(settle, range(1000)))
-        await asyncio.to_thread(until, lambda: len(coordinator._engine().waiting.deadlocks._waits) == 1000)
-        await asyncio.to_thread(until, lambda: all(w.joined for w in coordinator._engine().waiting.deadlocks._waits))
+        waits = coordinator._engine().waiting.deadlocks._waits
+        await asyncio.to_thread(until, lambda: sum(bool(wait.joined) for wait in list(waits)) == 1000)
         go.set()
         await asyncio.gather(auditing, everyone)
 
@@ -77,22 +79,22 @@ def test_one_cycle_among_a_thousand_waiters_has_the_last_to_join_as_its_victim(f
     assert victims == [("order/7", "ledger")]
 
 
-def test_leaving_many_lost_leases_takes_no_longer_for_each_than_leaving_few(fake):
-    def seconds_for_each(count):
-        elector = fake.connect(ttl=600).elector
-        leases = [elector(f"{count}-{number}").acquire() for number in range(count)]
-        with fake.outage(lose_leases=True):
-            pass
-        started = time.thread_time()
-        for lease in leases:
+def test_leaving_one_of_many_lost_leases_does_not_go_through_them_all(fake, monkeypatch):
+    def bytes_to_release(lease):
+        tracemalloc.start()
+        try:
             lease.release()
-        return (time.thread_time() - started) / count
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
 
-    leaderlib.events.log.disabled = True
-    try:
-        assert seconds_for_each(10_000) < 5 * seconds_for_each(500)  # were it quadratic, 20 times
-    finally:
-        leaderlib.events.log.disabled = False
+    monkeypatch.setattr(logging.getLogger("leaderlib"), "disabled", True)
+    coordinator = fake.connect(ttl=600)
+    leases = [coordinator.elector(f"job{number}").acquire() for number in range(5000)]
+    with fake.outage(lose_leases=True):
+        pass
+    assert min(map(bytes_to_release, leases[:20])) < 20_000  # a copy of their table takes five times that
+    coordinator.close()
 
 
 def test_no_lease_is_granted_on_a_session_that_is_about_to_lapse(fake):
