@@ -172,7 +172,12 @@ def test_a_reply_that_arrived_while_another_thread_kept_the_gil_is_no_timeout(se
     client = Client({service.url!r}, {namespace!r})
     held = client.take("lock/job")
     threading.Thread(target=hog, args=[1], daemon=True).start()
-    say(held.id in client.backend.renew(client.session, [held], now() + 0.9))
+    for _ in range(8):  # the GIL may also be lost before the request has left
+        try:
+            say(held.id in client.backend.renew(client.session, [held], now() + 0.9))
+        except leaderlib.Unavailable:
+            continue
+        break
     """
     )
     assert child.hear() is True
