@@ -36,16 +36,12 @@ class Discovery(ABC):
         primary = self._primary = self._primary or self._find(deadline)
         return primary
 
-    def has_moved_from(self, server: Server) -> bool:
-        """As far as is known, with no request."""
-        return (self._primary or server).name != server.name
-
     def forget(self) -> None:
         self._primary = None
 
-    def confirm(self, deadline: float) -> None:
-        """Called before each renewal, for a service in which a deposed primary can still be acknowledged."""
-        return
+    def confirm(self, deadline: float) -> Server | None:
+        """The primary to renew on, if one is known. Where a deposed one can still be acknowledged, this asks again."""
+        return self._primary
 
     def disconnect(self) -> None:
         return

@@ -52,9 +52,9 @@ class PrimaryBackend(Backend):
         return Grant(session, self.ttl, recovery=self._safeguards.recovery, warning=warning)
 
     def renew(self, session: str, claims: Sequence[Claim], deadline: float) -> Collection[str]:
-        self._discovery.confirm(deadline)
+        primary = self._discovery.confirm(deadline)
         # It outlasts the failures of other calls, which may only have been starved.
-        if (connection := pop(self._reserved)) and self._discovery.has_moved_from(connection.server):
+        if (connection := pop(self._reserved)) and primary and primary.name != connection.server.name:
             connection.close()
             connection = None
         connection = connection or self._borrow(deadline)

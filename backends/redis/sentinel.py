@@ -55,9 +55,11 @@ class Sentinels(Discovery):
             min_replicas,
         )
 
-    def confirm(self, deadline: float) -> None:
-        if self._automatic and self._votes:
-            self._primary = self._ask_all(deadline) or self._find(deadline)
+    def confirm(self, deadline: float) -> Server | None:
+        if not (self._automatic and self._votes):
+            return self._primary
+        voted = self._primary = self._ask_all(deadline) or self._find(deadline)
+        return voted  # not `_primary`, which another call's failure may have cleared by now
 
     def disconnect(self) -> None:
         while quorum := pop(self._idle):

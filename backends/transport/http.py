@@ -122,12 +122,14 @@ class HttpClient:
             self._put_back(connection, self._idle)
 
     def leave(self, reply: Reply) -> None:
-        """Send the next call to another endpoint, which may know a login that this one does not."""
+        """Send the next call to another endpoint, which may know a login that this one does not. Renewals go too."""
         self._rotation.leave(reply.endpoint)
+        while connection := self._pooled(reserved=True):
+            self._close(connection)
 
     def unavailable(self, reply: Reply, cause: str) -> Unavailable:
         """The error for an endpoint that replied but cannot serve. The next call goes to another."""
-        self._rotation.leave(reply.endpoint)
+        self.leave(reply)
         return Unavailable(f"{self._rotation.service} at {reply.endpoint} cannot serve requests ({cause})")
 
     def refused(self, reply: Reply, problem: str) -> Refused | Unavailable:
@@ -135,7 +137,7 @@ class HttpClient:
 
         Only the last endpoint's is Refused, so that a first call, which is not repeated after that, has tried all.
         """
-        self._rotation.leave(reply.endpoint)
+        self.leave(reply)
         kind = Refused if reply.endpoint == self._rotation.endpoints[-1] else Unavailable
         return kind(f"{self._rotation.service} at {reply.endpoint} {problem}")
 

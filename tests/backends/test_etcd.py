@@ -20,7 +20,7 @@ from tests.children import LEADERLIB, Child
 from tests.servers.base import ROOT
 from tests.servers.certificates import Certificates
 from tests.servers.etcd import Etcd
-from tests.servers.proxy import http_reply
+from tests.servers.proxy import Proxy, http_reply
 from tests.waiting import until, until_queued
 
 pytestmark = pytest.mark.xdist_group("etcd-own")
@@ -311,3 +311,14 @@ def test_a_certificate_may_be_renewed_while_etcd_restarts_trusting_only_the_new_
 def test_a_url_that_cannot_work_is_refused_before_any_io(url):
     with pytest.raises(leaderlib.ConfigError):
         leaderlib.connect(url)
+
+
+def test_renewals_of_many_leases_leave_a_member_that_answers_with_errors(server, connect_to):
+    with Proxy() as failing, Proxy() as healthy:
+        port = server.endpoints[0].port
+        coordinator = connect_to(f"etcd://127.0.0.1:{failing.route(port)},127.0.0.1:{healthy.route(port)}", ttl=10)
+        leases = [coordinator.elector(f"job{number}").acquire() for number in range(70)]
+        outlives(leases[0], 1)
+        failing.answer(http_reply(503, '{"error":"etcdserver: no leader","code":14}', "application/json"))
+        outlives(leases[0], 1)
+        assert healthy.requests

@@ -9,7 +9,9 @@ import redis
 from leaderlib import ConfigError, Unavailable
 from leaderlib.backends.redis import RedisBackend
 from leaderlib.clock import now
-from tests.backends.probes import outlives, patiently
+from leaderlib.contract import Claim, SessionGone
+from leaderlib.url import Endpoint
+from tests.backends.probes import bare, outlives, patiently
 from tests.conformance.test_contract import Client, soon
 from tests.servers.base import free_port
 from tests.servers.redis import UNGUARDED, Cluster, NewestRedis, Redis, Sentinel
@@ -102,6 +104,21 @@ def test_losing_the_primary_under_sentinel_gives_no_overlap_and_no_falling_token
             assert not stranded.valid
             assert successor.token > stranded.token
         assert servers.primary() is not primary
+
+
+def test_a_renewal_follows_the_sentinels_vote_even_if_another_call_fails_just_after_it(namespace, monkeypatch):
+    with QuickSentinel() as servers, Redis() as promoted, bare(servers.url, namespace, ttl=60) as backend:
+        session = backend.open(now() + 20).session
+        claim = Claim(session, "lock/job", "one", '{"id":"one"}')
+        claim.token = backend.claim(claim, None, now() + 20).token
+        assert "one" in backend.renew(session, [claim], now() + 20)
+        discovery, node = backend._discovery, promoted.nodes[0]
+        confirm, successor = discovery.confirm, discovery._server_at(Endpoint(node.host, node.port))
+        for method in "_ask_all", "_find":
+            monkeypatch.setattr(discovery, method, lambda _: successor)
+        monkeypatch.setattr(discovery, "confirm", lambda deadline: (confirm(deadline), discovery.forget())[0])
+        with pytest.raises((SessionGone, Unavailable)):
+            backend.renew(session, [claim], now() + 2)
 
 
 def test_a_client_from_master_for_is_as_safe_as_a_sentinel_url(connect_to):
