@@ -1,11 +1,13 @@
 """The queue when waiters stall, and when there are very many."""
 
 import asyncio
+import math
 import threading
 
 import pytest
 
-from leaderlib.core.waiting import local_queue
+from leaderlib.core.waiting import local_queue, tickets
+from leaderlib.core.waiting.acquisition import Acquisition, Position, State
 from tests.waiting import in_thread, records, stopwatch, until, until_queued, waiting_here
 
 
@@ -79,3 +81,15 @@ def test_a_waiter_whose_session_has_ended_asks_again_for_a_lower_priority_to_yie
     deaf.clear()
     assert lease.wait_for_stop(20)
     assert lease.valid
+
+
+def test_a_waiter_that_has_passed_over_a_dead_head_looks_at_the_next_one_soon():
+    queue = [tickets.id_prefix(0, number, f"{number:010}", 0) for number in range(1, 6)]
+    waiter = Acquisition(math.inf, None, eager=False, expects_queue=False)
+    waiter.promoted(Position(), now=0)
+    waiter.queue_read(queue[:-1], now=0, ticket_is_live=False)
+    waiter.ticket_taken(queue[-1], now=0)
+    assert (waiter.state, waiter.look_at) == (State.FOLLOWING, math.inf)
+    waiter.head_skipped()
+    waiter.queue_read(queue[1:], now=10, ticket_is_live=True)
+    assert (waiter.state, waiter.look_at) == (State.FOLLOWING, 10 + tickets.GRACE)

@@ -52,7 +52,8 @@ class Results:
 def render(runs):
     seeds = ", ".join(map(str, sorted({run["seed"] for run in runs})))
     machines = " and ".join(sorted({run["machine"] for run in runs}))
-    return f"{_by_service(runs)}\nFrom `scripts/faults` with the seeds {seeds}, on {machines}.\n\n{_by_kind(runs)}"
+    which = "seeds" if "," in seeds else "seed"
+    return f"{_by_service(runs)}\nFrom `scripts/faults` with the {which} {seeds}, on {machines}.\n\n{_by_kind(runs)}"
 
 
 def _by_service(runs):

@@ -82,6 +82,8 @@ class Acquisition:
     """The head, and the ticket before ours. When either changes, the queue has moved."""
     _is_second = False
     """Whether all the tickets ahead are one process's."""
+    _has_skipped = False
+    """Those who should have removed that head did not, so the next may be dead too."""
     _holder_due = False
     _head_stalls_at = _rival_stalls_at = 0.0
     # At the head
@@ -194,7 +196,7 @@ class Acquisition:
         return [id for id in reversed(self._queue) if tickets.process_of(id) == process]
 
     def head_skipped(self) -> None:
-        self._holder_due, self.state = False, State.READING_QUEUE
+        self._has_skipped, self._holder_due, self.state = True, False, State.READING_QUEUE
 
     def preempted(self) -> None:
         self._preempted, self.state = self._blocker, State.AT_HEAD
@@ -250,7 +252,8 @@ class Acquisition:
         if (head, before) != self._neighbours:
             self._neighbours, self._head_stalls_at, self._holder_due = (head, before), 0.0, False
             self._is_second = all(tickets.process_of(id) == tickets.process_of(head) for id in position.ahead)
-            self.look_at, self.watches_name = now + tickets.GRACE if self._is_second else math.inf, False
+            self.look_at = now + tickets.GRACE if self._is_second or self._has_skipped else math.inf
+            self.watches_name = self._has_skipped = False
         self.state = State.READING_HOLDER if self._holder_due else State.FOLLOWING
 
     def _lead(self, position: Position) -> None:
