@@ -29,9 +29,8 @@ async def check_reentry(
         if _holds_on_same_thread(lease, queues):
             raise _reentry(lease)
         # Only an event loop or a signal handler can put two waiters on one thread.
-        if (lease.owner is not lease.thread or lease.runtime.host.receives_signals()) and queues.waits_on_same_thread(
-            lease
-        ):
+        may_share_thread = lease.owner is not lease.thread or lease.runtime.host.receives_signals()
+        if may_share_thread and queues.waits_on_same_thread(lease):
             cause = "a task or the code that a signal has interrupted is waiting for it on this thread"
             raise Deadlock(
                 f"this call would block the wait for {lease.name!r} that is ahead of it: {cause}", [lease.name]

@@ -147,16 +147,15 @@ class Waiter:
             self._claimant.contended(end := machine.deadline)
         else:  # the first may be riding out an outage that this call has to report
             end = min(machine.deadline, began + self._service.call_timeout)
+        # The first may be a task whose event loop has stopped. One that runs wakes at least to reread.
+        stalls_at = max(began, position.tended_at, outages.failed_at) + 2 * self._watches.reread_interval()
         if first is lease:
             machine.promoted(position, now)
         elif now >= end:
             machine.impatient()
         elif first.thread is lease.thread:
             await self._wakeup.wait(end - now)
-        # The first may be a task whose event loop has stopped. One that runs wakes at least to reread.
-        elif now < (
-            stalls_at := max(began, position.tended_at, outages.failed_at) + 2 * self._watches.reread_interval()
-        ):
+        elif now < stalls_at:
             await self._wakeup.wait(min(end, stalls_at) - now)
         else:
             self._queues.move_to_new_ticket(lease)
