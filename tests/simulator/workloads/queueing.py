@@ -72,7 +72,8 @@ class Queueing(Workload):
         round_trip = world.longest_round_trip()
         stalled = sum(crowd for process, crowd in self.crowds.items() if process.away_for or process in world.gone)
         allowed = 0.1 + 12 * round_trip + max(stalled, faults.strikes) * (1.25 + 30 * round_trip)
-        if stalled > 1:  # behind two in a row that are dead, a waiter finds out only at its next look
+        # If the one behind a dead waiter dies too, or gives up, the next may find out only at its regular look.
+        if stalled > 1 or (stalled and self.has_quitters):
             allowed += min(world.ttl / 2, 5)
         world.require(
             idle < allowed, "prompt handover", f"{actor.name} waited for {idle:.3f} s while the name was free"
