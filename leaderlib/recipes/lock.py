@@ -174,13 +174,14 @@ class LockAll:
                     await _let_go(blocks, driver)
             for block in blocks:
                 block.lease.check()
-                if self._options.max_hold is not None:
-                    block.lease.limit(self._options.max_hold)
-                if not driver.blocks:
-                    block.cancel_on_loss()
         except LeaderlibError:
             await _let_go(blocks, driver)
             raise
+        for block in blocks:  # only now, or the loss of one would cancel the letting go of another
+            if self._options.max_hold is not None:
+                block.lease.limit(self._options.max_hold)
+            if not driver.blocks:
+                block.cancel_on_loss()
         self._uses += [blocks] if blocks else []
         return {block.lease.name: block.public for block in blocks}
 

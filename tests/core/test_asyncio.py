@@ -204,3 +204,24 @@ def test_a_loss_while_leaving_lock_all_is_lease_lost_and_no_cancellation(fake):
 
     with pytest.raises(leaderlib.LeaseLost, match="'a'"):
         asyncio.run(main())
+
+
+def test_losses_while_lock_all_is_entered_raise_lease_lost_and_cancel_nothing(fake):
+    coordinator = fake.connect()
+    backend = coordinator._engine().service._backend
+
+    def lose(name):
+        for lease in fake._leases():
+            if lease.name == name:
+                lease.lose("the test took it away")
+
+    coordinator.on_event(lambda event: (event.kind, event.name) == ("acquired", "z") and lose("z"))
+    backend.release = lambda *arguments, release=backend.release: lose("a") or release(*arguments)
+
+    async def main():
+        with pytest.raises(leaderlib.LeaseLost):
+            async with coordinator.lock_all(["a", "z"]):
+                pass
+        assert asyncio.current_task().cancelling() == 0
+
+    asyncio.run(main())
