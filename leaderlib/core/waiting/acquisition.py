@@ -250,7 +250,7 @@ class Acquisition:
         position.reserved, position.reissue_at, self.rival, self._blocker = False, math.inf, None, ""
         head, before = position.ahead[0], position.ahead[-1]
         if (head, before) != self._neighbours:
-            self._neighbours, self._head_stalls_at, self._holder_due = (head, before), 0.0, False
+            self._neighbours, self._head_stalls_at = (head, before), 0.0
             self._is_second = all(tickets.process_of(id) == tickets.process_of(head) for id in position.ahead)
             self.look_at = now + tickets.GRACE if self._is_second or self._has_skipped else math.inf
             self.watches_name = self._has_skipped = False
