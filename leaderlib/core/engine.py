@@ -114,10 +114,15 @@ class Engine:
             if self._is_in_use() or self.runtime.has_spawned:
                 hubs.warn_of_late_patch()
                 return
-            successor = self._afresh()
-            successor.service.outages.served = self.service.outages.served
+            successor = self._new_successor()
             self.close()
             self.successor = successor
+
+    def _new_successor(self) -> Engine:
+        """It is past first contact if this one is."""
+        successor = self._afresh()
+        successor.service.outages.served = self.service.outages.served
+        return successor
 
     @cached_property
     def _succession(self) -> threading.RLock:
@@ -129,8 +134,7 @@ class Engine:
         self.runtime.forked()
         for session in self.sessions.all():
             session.deadline.lapse()
-        self.successor = successor = self._afresh()
-        successor.service.outages.served = self.service.outages.served
+        self.successor = successor = self._new_successor()
         if self.service.closing.is_set:
             successor.service.closing.set()
         try:

@@ -83,12 +83,18 @@ def test_a_waiter_whose_session_has_ended_asks_again_for_a_lower_priority_to_yie
     assert lease.valid
 
 
-def test_a_waiter_that_has_passed_over_a_dead_head_looks_at_the_next_one_soon():
+def last_of_five():
+    """An acquisition behind four other processes, and all five tickets."""
     queue = [tickets.id_prefix(0, number, f"{number:010}", 0) for number in range(1, 6)]
     waiter = Acquisition(math.inf, None, eager=False, expects_queue=False)
     waiter.promoted(Position(), now=0)
     waiter.queue_read(queue[:-1], now=0, ticket_is_live=False)
     waiter.ticket_taken(queue[-1], now=0)
+    return waiter, queue
+
+
+def test_a_waiter_that_has_passed_over_a_dead_head_looks_at_the_next_one_soon():
+    waiter, queue = last_of_five()
     assert (waiter.state, waiter.look_at) == (State.FOLLOWING, math.inf)
     waiter.head_skipped()
     waiter.queue_read(queue[1:], now=10, ticket_is_live=True)
@@ -96,11 +102,7 @@ def test_a_waiter_that_has_passed_over_a_dead_head_looks_at_the_next_one_soon():
 
 
 def test_a_regular_look_checks_the_holder_even_if_the_queue_has_moved_unannounced():
-    queue = [tickets.id_prefix(0, number, f"{number:010}", 0) for number in range(1, 6)]
-    waiter = Acquisition(math.inf, None, eager=False, expects_queue=False)
-    waiter.promoted(Position(), now=0)
-    waiter.queue_read(queue[:-1], now=0, ticket_is_live=False)
-    waiter.ticket_taken(queue[-1], now=0)
+    waiter, queue = last_of_five()
     waiter.woke(now=5, hinted=False)
     waiter.queue_read([*queue[:3], queue[-1]], now=5, ticket_is_live=True)
     assert waiter.state is State.READING_HOLDER
